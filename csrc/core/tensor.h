@@ -1,0 +1,44 @@
+// A borrowed, strided view of a tensor. The kernels know nothing else of torch or Python.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+
+namespace npu_ops {
+
+enum class DType { kNone, kInt8, kInt32, kInt64, kFloat8, kBFloat16, kFloat16, kFloat32, kFloat64 };
+
+// A length, range or page id that would lead outside its tensor. Thrown before any write.
+struct OutOfRange : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Tensor {
+  static constexpr int kMaxRank = 4;
+
+  char* data = nullptr;
+  DType dtype = DType::kNone;
+  int64_t shape[kMaxRank] = {};
+  int64_t stride[kMaxRank] = {};  // in bytes
+
+  bool given() const { return dtype != DType::kNone; }
+
+  char* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
+    return data + i * stride[0] + j * stride[1] + k * stride[2];
+  }
+
+  int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {
+    return dtype == DType::kInt32 ? read<int32_t>(at(i, j, k)) : read<int64_t>(at(i, j, k));
+  }
+
+ private:
+  template <class T>
+  static T read(const char* address) {
+    T value;
+    std::memcpy(&value, address, sizeof value);
+    return value;
+  }
+};
+
+}  // namespace npu_ops

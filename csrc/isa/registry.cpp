@@ -1,0 +1,59 @@
+#include "isa/registry.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace npu_ops {
+
+extern const Kernels kScalar, kAvx2, kAvx512Vnni, kAvx512Bf16, kNeonDotprod;
+
+namespace {
+
+std::vector<Isa> detect() {
+  std::vector<Isa> found;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+  const bool vnni = avx2 && __builtin_cpu_supports("avx512f") &&
+                    __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  found.push_back({"avx512_bf16", vnni && __builtin_cpu_supports("avx512bf16"), &kAvx512Bf16});
+  found.push_back({"avx512_vnni", vnni, &kAvx512Vnni});
+  found.push_back({"avx2", avx2, &kAvx2});
+#elif defined(__aarch64__)
+  found.push_back({"neon_dotprod", (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, &kNeonDotprod});
+#endif
+  found.push_back({"scalar", true, &kScalar});
+  return found;
+}
+
+}  // namespace
+
+const std::vector<Isa>& instruction_sets() {
+  static const std::vector<Isa> sets = detect();
+  return sets;
+}
+
+const Scorer& scorer_for(const Kernels& kernels, DType dtype) {
+  switch (dtype) {
+    case DType::kInt8:
+      return kernels.int8;
+    case DType::kFloat8:
+      return kernels.float8;
+    case DType::kBFloat16:
+      return kernels.bfloat16;
+    case DType::kFloat16:
+      return kernels.float16;
+    case DType::kFloat32:
+      return kernels.float32;
+    default:
+      throw std::invalid_argument("no indexer kernel for this dtype");
+  }
+}
+
+}  // namespace npu_ops

@@ -1,0 +1,22 @@
+// The instruction sets in this build, and which of them this CPU can run.
+#pragma once
+
+#include <vector>
+
+#include "isa/kernels.h"
+
+namespace npu_ops {
+
+struct Isa {
+  const char* name;
+  bool supported;
+  const Kernels* kernels;
+};
+
+// Fastest first; the last is the portable path.
+const std::vector<Isa>& instruction_sets();
+
+// The scorer for a key dtype.
+const Scorer& scorer_for(const Kernels& kernels, DType dtype);
+
+}  // namespace npu_ops

@@ -1,0 +1,10 @@
+// flags: -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
+#include "isa/x86_64/vnni.h"
+
+#include "kernels/table.h"
+
+namespace npu_ops {
+
+extern const Kernels kAvx512Vnni = make_kernels<VnniFormat>();
+
+}  // namespace npu_ops

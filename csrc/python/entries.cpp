@@ -1,0 +1,56 @@
+#include "python/entries.h"
+
+#include <array>
+
+#include "ops/indexer.h"
+#include "ops/topk.h"
+
+namespace npu_ops {
+namespace {
+
+template <size_t Count, class T>
+std::array<T, Count> exactly(const std::vector<T>& items) {
+  if (items.size() != Count) throw std::invalid_argument("wrong number of kernel arguments");
+  std::array<T, Count> array{};
+  std::copy(items.begin(), items.end(), array.begin());
+  return array;
+}
+
+void run_indexer(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                 const std::vector<int64_t>& options, int threads) {
+  const auto [query, key, weights, query_scale, key_scale, query_lens, key_lens, block_table,
+              key_ranges, indices, scores] = exactly<11>(tensors);
+  const auto [requests, packed_queries, packed_keys, causal, ascend_rounding, sorted, columns] =
+      exactly<7>(options);
+  const BatchLayout layout{requests,
+                           {query_lens, {}, packed_queries != 0},
+                           {key_lens, block_table, packed_keys != 0},
+                           causal != 0,
+                           key_ranges};
+  const IndexerCall call{layout, query, weights, query_scale, key, key_scale, ascend_rounding != 0};
+  float* const score_data = reinterpret_cast<float*>(scores.data);
+  if (indices.given()) {
+    int32_t* const index_data = reinterpret_cast<int32_t*>(indices.data);
+    indexer_select(kernels, call, columns, sorted, index_data, score_data, threads);
+  } else {
+    indexer_scores(kernels, call, columns, score_data, threads);
+  }
+}
+
+void run_topk(const Kernels& kernels, const std::vector<Tensor>& tensors,
+              const std::vector<int64_t>& options, int threads) {
+  const auto [scores, lengths, indices] = exactly<3>(tensors);
+  const auto [sorted] = exactly<1>(options);
+  int32_t* const index_data = reinterpret_cast<int32_t*>(indices.data);
+  topk(kernels, {scores, lengths, indices.shape[1], sorted != 0, index_data}, threads);
+}
+
+}  // namespace
+
+Entry find_entry(std::string_view name) {
+  if (name == "indexer") return run_indexer;
+  if (name == "topk") return run_topk;
+  throw std::invalid_argument("no such kernel");
+}
+
+}  // namespace npu_ops

@@ -1,0 +1,17 @@
+// Each op's entry point: it takes its tensors and options in the order that its adapter in
+// npu_ops/backends/cpu lists them.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "isa/kernels.h"
+
+namespace npu_ops {
+
+using Entry = void (*)(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                       const std::vector<int64_t>& options, int threads);
+
+Entry find_entry(std::string_view name);
+
+}  // namespace npu_ops

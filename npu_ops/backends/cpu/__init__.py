@@ -1,0 +1,18 @@
+"""Adapters to the C++ kernels in csrc."""
+
+from npu_ops.backends.cpu import extension, indexer, topk
+from npu_ops.backends.interface import Backend, Kernel
+
+BACKEND = Backend(
+    name="cpu",
+    device_type="cpu",
+    kernels={
+        "lightning_indexer": Kernel(indexer.run),
+        "lightning_indexer_decode": Kernel(indexer.run),
+        "lightning_indexer_scores": Kernel(indexer.run),
+        "topk": Kernel(topk.run, topk.refusal),
+    },
+    unusable=extension.unusable,
+    detail=lambda: f"C++ kernels, {extension.isa_name()}",
+    checks_values=True,
+)

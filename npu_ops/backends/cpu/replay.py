@@ -1,0 +1,84 @@
+"""Repeats a kernel launch when an op is called again with the same shapes.
+
+Checking, making views and choosing a back end cost more than scoring a few hundred keys, yet depend
+only on a call's signature: its shapes, strides, dtypes, options and our environment variables. So
+the first call's launch is kept, and later ones give it new addresses. The kernels check values on
+every launch. This holds as long as an op's only effect on its outputs is its one launch.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_ops.backends.cpu import extension
+from npu_ops.backends.cpu.extension import Launched
+
+MISS = object()
+_MOST_SIGNATURES = 256
+_CPU = torch.device("cpu")
+
+
+class _Recording(NamedTuple):
+    run: Callable[[Sequence[int], int], None]
+    # From the addresses of the arguments and then the results, those that the launch takes.
+    pick: Callable[[list[int]], Sequence[int]]
+    results: list[tuple[tuple[int, ...], torch.dtype]]
+    returns_list: bool
+
+
+class Replays:
+    """One op's recordings. Its first `written` arguments are outputs."""
+
+    def __init__(self, written: int) -> None:
+        self._written = written
+        self._recordings: dict[bytes, _Recording] = {}
+
+    def repeat(self, arguments: tuple[Any, ...]) -> Any:
+        """Return what the op would, or MISS with nothing written."""
+        if not self._recordings or not arguments[0].is_cpu:
+            return MISS
+        inspected = extension.native.inspect(arguments, self._written)
+        if inspected is None:
+            return MISS
+        signature, addresses = inspected
+        recording = self._recordings.get(signature)
+        if recording is None:
+            return MISS
+
+        run, pick, result_kinds, returns_list = recording
+        results = []
+        for shape, dtype in result_kinds:
+            result = torch.empty(*shape, dtype=dtype, device=_CPU)
+            results.append(result)
+            addresses.append(result.data_ptr())
+        try:
+            run(pick(addresses), torch.get_num_threads())
+        except extension.native.OutOfRange:
+            return MISS  # the full path names the bad value
+        return results if returns_list else results[0] if results else None
+
+    def record(self, arguments: tuple[Any, ...], launches: list[object], returned: Any) -> None:
+        """Keep a finished call, if it was one launch on the arguments and results themselves."""
+        if len(launches) != 1 or not isinstance(launched := launches[0], Launched):
+            return
+        inspected = extension.native.inspect(arguments, self._written)
+        if inspected is None:
+            return
+        signature, addresses = inspected
+        results = [returned] if isinstance(returned, Tensor) else returned or []
+        addresses += [result.data_ptr() for result in results]
+        # No match is a copy, which a replay would not make; two leave the source in doubt.
+        if any(addresses.count(address) != 1 for address in launched.addresses):
+            return
+
+        if len(self._recordings) >= _MOST_SIGNATURES:
+            self._recordings.clear()
+        self._recordings[signature] = _Recording(
+            launched.launch.run,
+            itemgetter(*map(addresses.index, launched.addresses)),
+            [(tuple(result.shape), result.dtype) for result in results],
+            isinstance(returned, list),
+        )

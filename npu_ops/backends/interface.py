@@ -1,0 +1,36 @@
+"""What a back end is, as the dispatcher sees it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+
+class Call(Protocol):
+    """An op's arguments in canonical form, with the contiguous outputs that a kernel fills."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def check_values(self) -> None:
+        """Raise ParametersInvalid for a bad length, page id or index."""
+
+
+class Kernel(NamedTuple):
+    # Fills the outputs. The cpu back end returns its launch, for replay; the others, None.
+    run: Callable[[Any], object]
+    # Why the kernel cannot take a call, or None.
+    refusal: Callable[[Any], str | None] | None = None
+
+
+class Backend(NamedTuple):
+    name: str
+    # The device type it serves; None for any.
+    device_type: str | None
+    kernels: Mapping[str, Kernel]
+    # Why it cannot run in this process, or None.
+    unusable: Callable[[], str | None]
+    # What it would run on, for people to read.
+    detail: Callable[[], str]
+    # Whether its kernels check values themselves, before writing.
+    checks_values: bool = False

@@ -1,0 +1,17 @@
+"""Plain PyTorch on any device: each op's definition, and the last fallback."""
+
+from npu_ops.backends.interface import Backend, Kernel
+from npu_ops.backends.reference import indexer, topk
+
+BACKEND = Backend(
+    name="reference",
+    device_type=None,
+    kernels={
+        "lightning_indexer": Kernel(indexer.run),
+        "lightning_indexer_decode": Kernel(indexer.run),
+        "lightning_indexer_scores": Kernel(indexer.run),
+        "topk": Kernel(topk.run),
+    },
+    unusable=lambda: None,
+    detail=lambda: "plain PyTorch",
+)

@@ -1,0 +1,153 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import operator
+import reprlib
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from npu_ops.errors import ParametersInvalid
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+WIDE_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOAT_DTYPES = (
+    *WIDE_FLOAT_DTYPES,
+    torch.float8_e4m3fn,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2,
+    torch.float8_e5m2fnuz,
+    torch.float8_e8m0fnu,
+)
+
+MAX_KEYS = 1 << 28
+MAX_TOP_K = 1 << 20
+
+# A tensor, or Python integers of the same shape.
+Integers = Tensor | Sequence[Any] | int
+
+
+def refuse(name: str, expected: str, got: object) -> NoReturn:
+    raise ParametersInvalid(f"{name}: expected {expected}, got {got}")
+
+
+def _shown(value: object) -> str:
+    return f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+# Python types. The public functions check these, before torch's schema would with a RuntimeError.
+
+
+def as_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        refuse(name, "a tensor", _shown(value))
+    if value.is_nested:
+        refuse(name, "a dense tensor", "a nested one")
+    return value
+
+
+def as_optional_tensor(name: str, value: object) -> Tensor | None:
+    return None if value is None else as_tensor(name, value)
+
+
+def as_integers(name: str, value: Integers | None, beside: Tensor) -> Tensor | None:
+    """Return `value` as a tensor; Python integers go to the device of `beside`."""
+    if value is None:
+        return None
+    if isinstance(value, Tensor):
+        return as_tensor(name, value)
+    try:
+        tensor = torch.tensor(value, device=beside.device)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        refuse(name, "a tensor or a rectangular list of 64-bit integers", _shown(value))
+    return tensor if tensor.numel() else tensor.long()  # torch reads an empty list as floats
+
+
+def as_count(name: str, value: Any) -> int:
+    """Return the number of positions to select."""
+    if isinstance(value, bool):
+        refuse(name, "an integer", _shown(value))
+    if not isinstance(value, int | torch.SymInt):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            refuse(name, "an integer", _shown(value))
+    check_count(name, value)  # here too, since torch's schema refuses what overflows int64
+    return value  # type: ignore[no-any-return]
+
+
+def as_flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, Tensor) or hasattr(value, "__len__") or value not in (0, 1):
+        refuse(name, "True or False", _shown(value))
+    return bool(value)
+
+
+def as_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Return the choice that `value` names, in any letter case."""
+    if isinstance(value, str):
+        if value in choices:
+            return value
+        for choice in choices:
+            if choice.lower() == value.lower():
+                return choice
+    refuse(name, "one of " + ", ".join(choices), reprlib.repr(value))
+
+
+# Shapes, dtypes and devices. The registered ops and their fake kernels check these.
+
+
+def check_size(name: str, size: int, least: int, most: int, unit: str) -> None:
+    if size < least or size > most:
+        refuse(name, f"{least} to {most} {unit}", size)
+
+
+def check_count(name: str, count: int) -> None:
+    check_size(name, count, 0, MAX_TOP_K, "positions")
+
+
+def check_kind(
+    name: str, tensor: Tensor, dtypes: Collection[torch.dtype], device: torch.device
+) -> None:
+    if tensor.dtype not in dtypes:
+        refuse(name, "dtype " + " or ".join(map(str, dtypes)), tensor.dtype)
+    if tensor.layout != torch.strided:
+        refuse(name, "a dense tensor", tensor.layout)
+    if tensor.device != device:
+        refuse(name, f"device {device}, like the first argument", tensor.device)
+
+
+def check_rank(name: str, tensor: Tensor, rank: int, axes: str) -> None:
+    if tensor.ndim != rank:
+        refuse(name, f"{rank} dimensions {axes}", f"shape {list(tensor.shape)}")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+) -> None:
+    """Check a tensor, if it was given."""
+    if tensor is not None:
+        if tensor.shape != shape:
+            refuse(name, f"shape {list(shape)}", list(tensor.shape))
+        check_kind(name, tensor, dtypes, device)
+
+
+# Values. These read the tensor, so on a device they synchronise.
+
+
+def check_entries(name: str, tensor: Tensor, bad: Tensor, expected: str) -> None:
+    """Refuse the first entry of `tensor` that `bad` marks."""
+    if bad.any():
+        index = bad.nonzero()[0].tolist()
+        refuse(f"{name}{index or ''}", expected, tensor[tuple(index)].item())
+
+
+def check_lengths(name: str, lengths: Tensor, most: int) -> None:
+    wide = lengths.long()
+    check_entries(name, lengths, (wide < 0) | (wide > most), f"a length from 0 to {most}")

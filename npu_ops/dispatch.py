@@ -1,0 +1,90 @@
+"""Picks the back end for a call, and can say why. Knows no op."""
+
+import os
+import warnings
+
+import torch
+
+from npu_ops import checks
+from npu_ops.backends import ABSENT, BACKENDS
+from npu_ops.backends.interface import Backend, Call
+from npu_ops.errors import BackendUnavailable
+
+NAMES = (*BACKENDS, *ABSENT)
+_REFERENCE = BACKENDS["reference"]
+OPS = tuple(_REFERENCE.kernels)
+_warned: set[str] = set()
+
+
+def as_backend_name(backend: object) -> str | None:
+    return None if backend is None else checks.as_choice("backend", backend, NAMES)
+
+
+def why_unusable(name: str) -> str | None:
+    """Return why a back end cannot run at all in this process, or None."""
+    if name in ABSENT:
+        return "this version of npu_ops does not include it"
+    return BACKENDS[name].unusable()
+
+
+def why_not(name: str, op: str, device_type: str, call: Call | None = None) -> str | None:
+    """Return why a back end cannot serve `op` on a device (and this call of it), or None."""
+    if reason := why_unusable(name):
+        return reason
+    backend = BACKENDS[name]
+    kernel = backend.kernels.get(op)
+    if kernel is None:
+        return f"it has no {op} kernel"
+    if backend.device_type not in (None, device_type):
+        return f"it takes {backend.device_type} tensors, not {device_type}"
+    return None if call is None or kernel.refusal is None else kernel.refusal(call)
+
+
+def choose(
+    op: str, device_type: str, forced: str | None, call: Call | None = None
+) -> tuple[Backend, list[str]]:
+    """Return the back end to use, and why each faster one for that device was passed over."""
+    if forced is not None:
+        forced = checks.as_choice("backend", forced, NAMES)
+    elif from_environment := os.environ.get("NPU_OPS_BACKEND"):
+        forced = checks.as_choice("NPU_OPS_BACKEND", from_environment, NAMES)
+    if forced is not None:
+        if reason := why_not(forced, op, device_type, call):
+            raise BackendUnavailable(f"the {forced} back end cannot run {op}: {reason}")
+        return BACKENDS[forced], []
+
+    passed_over: list[str] = []
+    for backend in BACKENDS.values():
+        if backend.device_type == device_type and op in backend.kernels:
+            reason = why_not(backend.name, op, device_type, call)
+            if reason is None:
+                return backend, passed_over
+            passed_over.append(f"{backend.name}: {reason}")
+    return _REFERENCE, passed_over
+
+
+def run(op: str, call: Call, forced: str | None) -> object:
+    """Fill the call's outputs, and return what the kernel returns."""
+    device_type = call.device.type
+    backend, passed_over = choose(op, device_type, forced, call)
+    if not backend.checks_values and (
+        device_type == "cpu" or os.environ.get("NPU_OPS_CHECK", "0") not in ("", "0")
+    ):
+        call.check_values()
+    if passed_over and backend is _REFERENCE:
+        message = f"npu_ops.{op} runs on the slow reference ({'; '.join(passed_over)})"
+        if message not in _warned:
+            _warned.add(message)
+            warnings.warn(message, stacklevel=1)
+    return backend.kernels[op].run(call)
+
+
+def describe_backend(op: str, device: torch.device | str = "cpu") -> str:
+    """Say, for people to read, which back end runs the op named `op` on `device`, and why."""
+    op = checks.as_choice("op", op, OPS)
+    try:
+        device_type = torch.device(device).type
+    except (RuntimeError, TypeError):
+        checks.refuse("device", "a torch device", repr(device))
+    backend, passed_over = choose(op, device_type, None)
+    return "; not ".join([f"{backend.name} ({backend.detail()})", *passed_over])

@@ -1,0 +1,196 @@
+"""BSND, BNSD, TND and paged tensors, in the one form that back ends see.
+
+A canonical tensor is a view [outer, inner, heads, ...]. Each (outer, inner) slot of the query is a
+row, which belongs to one request and sees that request's keys [start, end).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_ops import checks
+
+LAYOUTS = ("BSND", "BNSD", "TND")
+_AXES = {"BSND": "[B, S, N, D]", "BNSD": "[B, N, S, D]", "TND": "[T, N, D]"}
+
+
+class Placement(NamedTuple):
+    """How a canonical tensor holds the requests' tokens.
+
+    With a table, outer is the page. If packed, outer is 1 and the requests follow each other.
+    Otherwise outer is the request.
+    """
+
+    outer: int
+    inner: int
+    packed: bool
+    table: Tensor | None
+    lens: Tensor | None  # None: all of inner
+    lens_name: str  # for error messages
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that one request can have."""
+        return self.inner if self.table is None else self.table.shape[1] * self.inner
+
+    def lengths(self, device: torch.device) -> Tensor:
+        if self.lens is None:
+            return torch.full((self.outer,), self.inner, dtype=torch.int64, device=device)
+        return self.lens.long().clamp(0, self.capacity)
+
+    def locate(self, request: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (outer, inner) index of positions in requests, clamped into the tensor."""
+        if self.table is not None:
+            page = self.table[request, position // self.inner].long()
+            return page.clamp(0, self.outer - 1), position % self.inner
+        if self.packed:
+            lengths = self.lengths(request.device)
+            offset = (lengths.cumsum(0) - lengths)[request]
+            return torch.zeros_like(request), (offset + position).clamp(max=self.inner - 1)
+        return request, position
+
+    def check_values(self) -> None:
+        if self.lens is None:
+            return
+        checks.check_lengths(self.lens_name, self.lens, self.capacity)
+        if self.packed and (total := int(self.lens.sum())) > self.inner:
+            expected = f"per-request (not cumulative) lengths that sum to at most {self.inner}"
+            checks.refuse(self.lens_name, expected, f"a sum of {total}")
+        if self.table is not None:
+            entries = torch.arange(self.table.shape[1], device=self.table.device)
+            used = entries * self.inner < self.lens[:, None]
+            pages = self.table.long()
+            outside = used & ((pages < 0) | (pages >= self.outer))
+            expected = f"a page id from 0 to {self.outer - 1} (the cache has {self.outer} pages)"
+            checks.check_entries("block_table", self.table, outside, expected)
+
+
+class Rows(NamedTuple):
+    """int64 [outer, inner] each. A row that sees nothing has start == end == 0."""
+
+    request: Tensor
+    start: Tensor
+    end: Tensor
+
+
+class Batch(NamedTuple):
+    """Which keys each query sees. csrc/ops/batch.h reads the same fields."""
+
+    requests: int
+    queries: Placement
+    keys: Placement
+    causal: bool
+    key_ranges: Tensor | None  # [outer, inner, 2]
+
+    def rows(self, device: torch.device) -> Rows:
+        """Spell out every row, with no host synchronisation."""
+        request, tokens_left = self._query_slots(device)
+        start = torch.zeros_like(request)
+        if self.requests == 0:
+            return Rows(request, start, start)
+        end = self.keys.lengths(device)[request]
+        if self.causal:
+            end = end - (tokens_left - 1)
+        if self.key_ranges is not None:
+            start = self.key_ranges[..., 0].long().clamp(min=0)
+            end = torch.minimum(end, self.key_ranges[..., 1])
+        sees = (tokens_left > 0) & (start < end)
+        return Rows(request, start * sees, end * sees)
+
+    def check_values(self) -> None:
+        self.queries.check_values()
+        self.keys.check_values()
+        if self.key_ranges is not None:
+            _, tokens_left = self._query_slots(self.key_ranges.device)
+            ranges = self.key_ranges
+            negative = (ranges < 0) & (tokens_left > 0)[..., None]
+            if self.queries.packed:
+                ranges, negative = ranges[0], negative[0]
+            checks.check_entries("key_ranges", ranges, negative, "a position of 0 or more")
+
+    def _query_slots(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return each slot's request, and that request's queries from the slot on."""
+        queries = self.queries
+        slot = torch.arange(queries.inner, device=device).expand(queries.outer, -1)
+        if self.requests == 0:
+            return torch.zeros_like(slot), torch.zeros_like(slot)
+        lengths = queries.lengths(device)
+        if not queries.packed:
+            request = torch.arange(queries.outer, device=device)[:, None].expand_as(slot)
+            return request, lengths[request] - slot
+        ends = lengths.cumsum(0)
+        request = torch.searchsorted(ends, slot, right=True).clamp(max=self.requests - 1)
+        return request, ends[request] - slot
+
+
+def to_canonical(tensor: Tensor, layout: str) -> Tensor:
+    """View a tensor in `layout`, with or without its D axis, as [outer, inner, heads, ...]."""
+    if layout == "BSND":
+        return tensor
+    return tensor.transpose(1, 2) if layout == "BNSD" else tensor.unsqueeze(0)
+
+
+def one_head_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    """Return a shape in `layout` with N = 1 and no D.
+
+    With one head, all layouts order a contiguous tensor's rows alike: results need no conversion.
+    """
+    if layout == "BSND":
+        return shape[0], shape[1], 1
+    return (shape[0], 1, shape[2]) if layout == "BNSD" else (shape[0], 1)
+
+
+def check_layout(name: str, tensor: Tensor, layout: str) -> None:
+    checks.check_rank(name, tensor, len(layout), _AXES[layout])
+
+
+def describe_batch(
+    query: Tensor,
+    key: Tensor,
+    layout: str,
+    query_lens: Tensor | None,
+    key_lens: Tensor | None,
+    block_table: Tensor | None,
+    causal: bool,
+    key_ranges: Tensor | None,
+) -> Batch:
+    """Check the shapes that describe a batch. `query` and `key` are canonical already."""
+    device, packed = query.device, layout == "TND"
+    query_outer, query_inner, _, _ = query.shape
+    key_outer, key_inner, _, _ = key.shape
+
+    requests = query_outer
+    if packed:
+        if query_lens is None:
+            checks.refuse("query_lens", "each request's length, since the layout is TND", None)
+        checks.check_rank("query_lens", query_lens, 1, "[B]")
+        requests = query_lens.shape[0]
+    if key_lens is None and (packed or block_table is not None):
+        checks.refuse("key_lens", "each request's length, since the keys are TND or paged", None)
+    checks.check_tensor("query_lens", query_lens, (requests,), checks.INDEX_DTYPES, device)
+    checks.check_tensor("key_lens", key_lens, (requests,), checks.INDEX_DTYPES, device)
+    if block_table is not None:
+        check_table(block_table, requests, device)
+    elif key_outer != query_outer:
+        checks.refuse("key", f"{requests} requests, like the query (or a block_table)", key_outer)
+
+    if key_ranges is not None:
+        shape = (query_inner, 2) if packed else (query_outer, query_inner, 2)
+        checks.check_tensor("key_ranges", key_ranges, shape, checks.INDEX_DTYPES, device)
+        key_ranges = key_ranges.unsqueeze(0) if packed else key_ranges
+
+    packed_keys = packed and block_table is None
+    return Batch(
+        requests,
+        Placement(query_outer, query_inner, packed, None, query_lens, "query_lens"),
+        Placement(key_outer, key_inner, packed_keys, block_table, key_lens, "key_lens"),
+        causal,
+        key_ranges,
+    )
+
+
+def check_table(block_table: Tensor, requests: int, device: torch.device) -> None:
+    if block_table.ndim != 2 or block_table.shape[0] != requests:
+        checks.refuse("block_table", f"shape [{requests}, pages]", list(block_table.shape))
+    checks.check_kind("block_table", block_table, checks.INDEX_DTYPES, device)

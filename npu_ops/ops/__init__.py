@@ -1,0 +1,1 @@
+"""Each op's signature, docstring, checks and fake kernel."""

@@ -1,0 +1,111 @@
+"""Registers ops under torch.ops.npu_ops, and hands them their outputs."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_ops import checks, dispatch
+from npu_ops.backends.cpu.replay import MISS, Replays
+from npu_ops.backends.interface import Call
+
+# How an op's body has its outputs filled: dispatch.run, or nothing at all in the fake kernel.
+Run = Callable[[str, Call, str | None], None]
+Op = Callable[..., Any]
+
+_LIBRARY = torch.library.Library("npu_ops", "DEF")
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def register(name: str, arguments: str, returns: str, body: Op, outs: int = 0) -> Op:
+    """Define an op that returns new tensors, and return the function that calls it.
+
+    `body(run, *outs, *arguments)` checks, allocates, calls `run` and returns the results. It is the
+    fake kernel too, so the two cannot disagree. Here each of its `outs` is None.
+    """
+    no_outs = (None,) * outs
+    return _define(f"{name}({arguments}) -> {returns}", lambda run, a: body(run, *no_outs, *a))
+
+
+def register_into(name: str, outs: str, arguments: str, body: Op) -> Op:
+    """Define `name`_into, which fills the caller's tensors; such an op can return nothing."""
+
+    def fill(run: Run, given: tuple[object, ...]) -> None:
+        body(run, *given)
+
+    return _define(f"{name}_into({outs}, {arguments}) -> ()", fill)
+
+
+def _define(schema: str, body: Callable[[Run, tuple[object, ...]], Any]) -> Op:
+    name = _LIBRARY.define(schema)
+    op = getattr(torch.ops.npu_ops, name).default
+    # torch leaves out trailing arguments that equal their defaults.
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+    replays = Replays(written=sum(each.alias_info is not None for each in op._schema.arguments))
+
+    def kernel(*given: object) -> Any:
+        arguments = given + defaults[len(given) :]
+        results = replays.repeat(arguments)
+        if results is MISS:
+            launches: list[object] = []
+            results = body(lambda *call: launches.append(dispatch.run(*call)), arguments)
+            replays.record(arguments, launches, results)
+        return results
+
+    def fake_kernel(*given: object) -> Any:
+        return body(lambda *call: None, given + defaults[len(given) :])
+
+    def call(*arguments: object) -> Any:
+        results = MISS if _observed() else replays.repeat(arguments)
+        return op(*arguments) if results is MISS else results
+
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    # The ops are for inference: results never require grad.
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(op, fake_kernel, lib=_LIBRARY)
+    return call
+
+
+def _observed() -> bool:
+    """Whether anything traces or watches ops, and so must see this one in torch's dispatcher."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def output(
+    name: str,
+    out: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    beside: Tensor,
+    inputs: Iterable[object],
+) -> Tensor:
+    """Return a tensor for a kernel to fill: `out` if contiguous and unshared, or a new one."""
+    if out is not None:
+        checks.check_tensor(name, out, shape, (dtype,), beside.device)
+        if not out.is_contiguous():
+            _check_no_repeats(name, out)
+        elif not any(isinstance(x, Tensor) and _is_alias(out, x) for x in inputs):
+            return out
+    return beside.new_empty(shape, dtype=dtype)
+
+
+def deliver(filled: Tensor, out: Tensor | None) -> Tensor:
+    """Finish what `output` began."""
+    return filled if out is None or out is filled else out.detach().copy_(filled)
+
+
+def _check_no_repeats(name: str, out: Tensor) -> None:
+    reach = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride < reach:
+            got = f"shape {list(out.shape)} with strides {list(out.stride())}"
+            checks.refuse(name, "a tensor whose elements do not overlap", got)
+        reach += stride * (size - 1)
