@@ -1,0 +1,14 @@
+"""The benchmarks behind `python -m npu_ops bench`. They hold the speed targets."""
+
+from collections.abc import Callable, Iterator
+
+from npu_ops.bench import indexer, topk
+from npu_ops.bench.results import Result
+
+# Each takes the seconds to spend on one comparison.
+SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
+    "lightning_indexer": indexer.indexer_suite,
+    "lightning_indexer_decode": indexer.decode_suite,
+    "lightning_indexer_scores": indexer.scores_suite,
+    "topk": topk.suite,
+}

@@ -1,0 +1,66 @@
+"""Measures time and memory."""
+
+import ctypes
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+
+# A contender repeats for this long before the next one's turn, so that it runs from warm caches.
+_TURN_SECONDS = 0.01
+_LEAST_TURNS = 3
+
+
+def time_once(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def best_of_turn(work: Work) -> float:
+    end = time.perf_counter() + _TURN_SECONDS
+    best = time_once(work)
+    while time.perf_counter() < end:
+        best = min(best, time_once(work))
+    return best
+
+
+def best_times(contenders: Mapping[str, Work], seconds: float) -> dict[str, float]:
+    """Return each one's shortest time. They take turns, so a busy spell falls on all alike."""
+    best = dict.fromkeys(contenders, math.inf)
+    end, turns = time.perf_counter() + seconds, 0
+    while turns < _LEAST_TURNS or time.perf_counter() < end:
+        for name, work in contenders.items():
+            best[name] = min(best[name], best_of_turn(work))
+        turns += 1
+    return best
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def peak_bytes(work: Work) -> int:
+    """Return how far the process's resident memory rises during `work`."""
+
+    def high_water_mark() -> int:
+        [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(kibibytes)
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # lowers the mark to the present size
+    before = high_water_mark()
+    work()
+    return high_water_mark() - before

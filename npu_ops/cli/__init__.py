@@ -1,0 +1,49 @@
+"""python -m npu_ops info | check | bench"""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+
+from npu_ops.bench import SUITES
+from npu_ops.cli import bench, check, info
+from npu_ops.errors import BackendUnavailable, ParametersInvalid
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, got {text!r}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m npu_ops")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, instruction sets and back ends")
+    commands.add_parser("check", help="compare every usable back end with the reference")
+    timing = commands.add_parser("bench", help="time the ops beside PyTorch")
+    timing.add_argument("op", nargs="?", type=str.lower, choices=SUITES, help="only this op")
+    timing.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    timing.add_argument(
+        "--seconds",
+        type=_seconds,
+        default=2.0,
+        help="time spent on each comparison; more steadies a busy machine (default: %(default)s)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command == "info":
+            return info.run()
+        if arguments.command == "check":
+            return check.run()
+        return bench.run(arguments.op, arguments.json, arguments.seconds)
+    except (ParametersInvalid, BackendUnavailable) as error:  # from an environment variable
+        print(f"error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Runs an example, by default decode:  scripts/run.sh [EXAMPLE] [ITS OPTIONS]
+set -euo pipefail
+here=$(dirname "${BASH_SOURCE[0]}")
+
+example=decode
+if [[ $# -gt 0 && $1 != -* ]]; then
+  example=$(basename -- "${1,,}" .py)
+  shift
+fi
+if [[ ! -f $here/../examples/$example.py ]]; then
+  echo "No example is named '$example'. Choose from:" $(basename -s .py "$here"/../examples/*.py) >&2
+  exit 2
+fi
+
+if [[ $example == decode ]]; then extras=; else extras=examples; fi
+source "$here/setup.sh" "$extras"
+exec "$python" "$root/examples/$example.py" "$@"
