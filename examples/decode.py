@@ -1,0 +1,120 @@
+"""A decode loop at DeepSeek-V3.2's shape: append a key, then pick the 2048 worth attending to.
+
+The data is random, so nothing is downloaded. Every step is checked against the reference.
+"""
+
+import argparse
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import npu_ops
+from npu_ops import testing
+from npu_ops.bench import peers, timing  # internal; used only for the comparison at the end
+
+HEADS, WIDTH, PAGE_SIZE, TOP_K = 64, 128, 128, 2048
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int8 codes, and an fp16 scale for each vector."""
+    scale = x.abs().amax(-1) / 127
+    return (x / scale[..., None]).round().to(torch.int8), scale.half()
+
+
+class IndexKeyCache:
+    """Requests take pages from one pool as they grow, so a request's pages lie anywhere."""
+
+    def __init__(self, requests: int, most_tokens: int) -> None:
+        pages_each = -(-most_tokens // PAGE_SIZE)
+        self.keys = torch.empty(requests * pages_each, PAGE_SIZE, 1, WIDTH, dtype=torch.int8)
+        self.scales = torch.empty(requests * pages_each, PAGE_SIZE, 1, dtype=torch.float16)
+        self.block_table = torch.full((requests, pages_each), -1, dtype=torch.int32)
+        self.lengths = torch.zeros(requests, dtype=torch.int32)
+        self.free_pages = torch.randperm(requests * pages_each).tolist()
+
+    def append(self, request: int, keys: Tensor) -> None:
+        positions = int(self.lengths[request]) + torch.arange(len(keys))
+        for entry in positions[positions % PAGE_SIZE == 0] // PAGE_SIZE:
+            self.block_table[request, entry] = self.free_pages.pop()
+        pages, slots = self.block_table[request, positions // PAGE_SIZE], positions % PAGE_SIZE
+        self.keys[pages, slots, 0], self.scales[pages, slots, 0] = quantise(keys)
+        self.lengths[request] += len(keys)
+
+
+def new_step(cache: IndexKeyCache) -> dict[str, Any]:
+    """Stand in for the model: cache one key for each request, and return the indexer's inputs."""
+    requests = len(cache.lengths)
+    for request in range(requests):
+        cache.append(request, torch.randn(1, WIDTH))
+    query, query_scale = quantise(torch.randn(requests, HEADS, WIDTH))
+    return {
+        "query": query,
+        "query_scale": query_scale,
+        "weights": (torch.randn(requests, HEADS) / HEADS**0.5).half(),
+        "key": cache.keys,
+        "key_scale": cache.scales,
+        "block_table": cache.block_table,
+        "query_lens": torch.ones(requests, dtype=torch.int32),
+        "key_lens": cache.lengths,
+        "layout": "TND",
+    }
+
+
+def select(step: dict[str, Any]) -> Tensor:
+    """Return int32 [requests, 1, TOP_K]: the best positions first, and -1 where keys run out."""
+    return npu_ops.lightning_indexer_decode(
+        idx_query=step["query"],
+        idx_query_scale=step["query_scale"],
+        idx_key_cache=step["key"],
+        idx_key_scale=step["key_scale"],
+        idx_weight=step["weights"],
+        act_seq_key=step["key_lens"],
+        block_table=step["block_table"],
+        selected_count=TOP_K,
+    )
+
+
+def print_speed(step: dict[str, Any]) -> None:
+    rivals = {repr(method): peer for method, peer in peers.finalists(step, TOP_K).items()}
+    times = timing.best_times({"ours": partial(select, step), **rivals}, seconds=1)
+    ours, fastest = times.pop("ours"), min(times.values())
+    print(f"\nThe last step, on {torch.get_num_threads()} threads:")
+    print(f"  npu_ops                      {ours * 1e3:8.2f} ms")
+    print(f"  fastest PyTorch composition  {fastest * 1e3:8.2f} ms")
+    print(f"  speed-up                     {fastest / ours:8.2f}x")
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context", type=int, default=32765, help="tokens in the longest prompt")
+    parser.add_argument("--steps", type=int, default=8, help="tokens to decode")
+    options = parser.parse_args()
+    if options.context < 0 or options.steps < 1:
+        parser.error(
+            "expected --context of 0 or more and --steps of 1 or more, "
+            f"got {options.context} and {options.steps}"
+        )
+
+    torch.manual_seed(0)
+    prompts = [options.context, options.context // 4, options.context // 32]
+    cache = IndexKeyCache(len(prompts), options.context + options.steps)
+    for request, tokens in enumerate(prompts):
+        cache.append(request, torch.randn(tokens, WIDTH))
+    print(f"{HEADS} heads of {WIDTH}, int8 keys in pages of {PAGE_SIZE}, top {TOP_K}")
+    print(f"Back end: {npu_ops.describe_backend('lightning_indexer_decode')}\n")
+
+    for number in range(1, options.steps + 1):
+        step = new_step(cache)
+        indices = select(step)
+        scores = npu_ops.lightning_indexer_scores(**step, rounding="ascend", backend="reference")
+        testing.assert_valid_selection(indices, scores)
+        best = ", ".join(f"{position:5}" for position in indices[:, 0, 0].tolist())
+        print(f"step {number}: keys {cache.lengths.tolist()}, best [{best}], matches the reference")
+    print_speed(step)
+
+
+if __name__ == "__main__":
+    main()

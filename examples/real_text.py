@@ -1,0 +1,197 @@
+"""Runs the indexer on a language model's real queries and keys, and shows what attention it keeps.
+
+This is no trained indexer: it sees the model's true queries and keys, so it tests selection and
+quantisation, and saves no work.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+import npu_ops
+
+MOST_TOKENS, FEWEST_TOKENS, QUERIES = 4096, 128, 64
+KEEP_ONE_IN = 16
+SINKS = 4  # the first tokens draw attention whatever they say
+
+
+class Layer(NamedTuple):
+    attention: Tensor  # [KV heads, queries, tokens]: true softmax, averaged over the query heads
+    chosen: Tensor  # [KV heads, queries, kept]
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int8 codes, and a scale for each vector."""
+    scale = x.abs().amax(-1).clamp(min=1e-30) / 127
+    return (x / scale[..., None]).round().to(torch.int8), scale
+
+
+def run_indexer(query: Tensor, key: Tensor, positions: Tensor) -> Tensor:
+    """One KV head a request: query [requests, queries, heads, D], key [requests, tokens, D]."""
+    kv_heads, tokens, _ = key.shape
+    # Most raw dot products are negative, and ReLU would erase them. Taking one vector off every key
+    # cures that and leaves softmax unchanged. Never do this to a trained indexer.
+    key = key - key[:, SINKS : tokens // 4].mean(1, keepdim=True)
+    query_codes, query_scale = quantise(query)
+    key_codes, key_scale = quantise(key[:, :, None])
+    up_to_itself = torch.stack([torch.zeros_like(positions), positions + 1], -1)
+    indices = npu_ops.lightning_indexer(
+        query_codes,
+        key_codes,
+        torch.ones_like(query_scale),
+        query_scale=query_scale,
+        key_scale=key_scale,
+        causal=False,
+        key_ranges=up_to_itself.expand(kv_heads, -1, -1),
+        top_k=tokens // KEEP_ONE_IN,
+    )
+    return indices[:, :, 0].long()
+
+
+def measure_layer(query: Tensor, key: Tensor, scaling: float, positions: Tensor) -> Layer:
+    """Takes one layer's query [heads, tokens, D] and key [KV heads, tokens, D], after rope."""
+    query = query[:, positions].unflatten(0, (len(key), -1)).transpose(1, 2)
+    logits = torch.einsum("hqgd,htd->hqgt", query, key) * scaling
+    future = torch.arange(key.shape[1]) > positions[:, None, None]
+    attention = logits.masked_fill(future, -torch.inf).softmax(-1).mean(2)
+    return Layer(attention, run_indexer(query, key, positions))
+
+
+def measure_model(model: Any, token_ids: Tensor, positions: Tensor) -> list[Layer]:
+    layers: list[Layer] = []
+
+    def attend(module: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+        scaling = options.get("scaling") or query.shape[-1] ** -0.5
+        layers.append(measure_layer(query[0], key[0], scaling, positions))
+        print(f"\rlayer {len(layers)} of {model.config.num_hidden_layers}", end="", file=sys.stderr)
+        return sdpa_attention_forward(module, query, key, *rest, **options)
+
+    AttentionInterface.register("measured", attend)
+    AttentionMaskInterface.register("measured", sdpa_mask)
+    model.set_attn_implementation("measured")
+    model.base_model(token_ids[None], use_cache=False)
+    print(file=sys.stderr)
+    return layers
+
+
+def mass_kept(layers: list[Layer], positions: Tensor) -> dict[str, Tensor]:
+    """Return each selection's share of the true attention, for each layer."""
+    attention, chosen = (torch.stack(parts) for parts in zip(*layers, strict=True))
+    kept = chosen.shape[-1]
+    window = positions[:, None] - torch.arange(kept)
+    sinks = torch.arange(SINKS).expand(len(positions), -1)
+    selections = {
+        "oracle (the best possible set)": attention.topk(kept).indices,
+        "lightning_indexer, int8": chosen,
+        f"first {SINKS} + last {kept - SINKS}": torch.cat([sinks, window[:, :-SINKS]], 1),
+        f"last {kept}": window,
+    }
+    return {
+        name: attention.gather(-1, tokens.expand_as(chosen)).sum(-1).mean((1, 2))
+        for name, tokens in selections.items()
+    }
+
+
+def draw(layers: list[Layer], masses: dict[str, Tensor], positions: Tensor) -> Figure:
+    middle = len(layers) // 2
+    attention, chosen = layers[middle].attention[0], layers[middle].chosen[0]
+    figure = Figure(figsize=(12, 9), layout="constrained")
+    truth, selection, by_layer = figure.subplots(3)
+    extent = (0, attention.shape[1], int(positions[-1]), int(positions[0]))
+
+    shades = attention.clamp(min=1e-6).log10().numpy()
+    image = truth.imshow(shades, "Blues", aspect="auto", extent=extent)
+    figure.colorbar(image, label="log10 of attention")
+    truth.set_title(f"True attention: layer {middle}, KV head 0")
+    marks = torch.zeros_like(attention).scatter(1, chosen, 1.0).numpy()
+    selection.imshow(marks, "Greys", aspect="auto", extent=extent)
+    selection.set_title(f"The {chosen.shape[1]} keys that lightning_indexer keeps for each query")
+    for axes in (truth, selection):
+        axes.set(xlabel="key position", ylabel="query position")
+
+    for name, mass in masses.items():
+        by_layer.plot(mass.numpy(), marker=".", label=name)
+    by_layer.set(title="Attention mass kept", xlabel="layer", ylim=(0, 1.02))
+    by_layer.legend(loc="upper left", bbox_to_anchor=(0, -0.18), ncols=4, frameon=False)
+    return figure
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return topics["specialnames"]  # from Python's language reference
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(64 * MOST_TOKENS)
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"--text: expected a readable UTF-8 file, got {path}: {error}")
+
+
+def load(name: str) -> tuple[Any, Any]:
+    print(f"Loading {name} ...", file=sys.stderr)
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        sys.exit(f"--model: expected a causal language model's name or folder, got {name}: {error}")
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a Hugging Face name or a folder (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="UTF-8 text (default: part of Python's manual)"
+    )
+    parser.add_argument(
+        "--png",
+        type=Path,
+        metavar="FILE",
+        default=Path("selection.png"),
+        help="the picture to write (default: %(default)s)",
+    )
+    options = parser.parse_args()
+    if options.png.is_dir() or not options.png.parent.is_dir():
+        parser.error(f"--png: expected a file in an existing folder, got {options.png}")
+
+    text = read_text(options.text)
+    model, tokenizer = load(options.model)
+    most = min(MOST_TOKENS, getattr(model.config, "max_position_embeddings", MOST_TOKENS))
+    token_ids = torch.tensor(tokenizer(text, truncation=True, max_length=most).input_ids)
+    tokens = len(token_ids)
+    if tokens < FEWEST_TOKENS:
+        sys.exit(f"--text: expected at least {FEWEST_TOKENS} tokens, got {tokens}")
+
+    positions = torch.linspace(tokens // 2, tokens - 1, QUERIES).long()
+    layers = measure_model(model, token_ids, positions)
+    if not layers:
+        sys.exit(f"--model: expected one that uses AttentionInterface, got {options.model}")
+
+    masses = mass_kept(layers, positions)
+    print(f"Back end: {npu_ops.describe_backend('lightning_indexer')}")
+    print(f"Attention mass kept by {tokens // KEEP_ONE_IN} of {tokens} tokens, over all layers:")
+    for name, mass in masses.items():
+        print(f"  {name:<32}{mass.mean():.3f}")
+    draw(layers, masses, positions).savefig(options.png, format="png")
+    print(f"The selection is drawn in {options.png}.\n\n" + __doc__.partition("\n\n")[2], end="")
+
+
+if __name__ == "__main__":
+    main()
