@@ -40,6 +40,9 @@ def indexer_inputs(
         query_lens = [query_lens] * len(key_lens)
     if len(query_lens) != len(key_lens):
         checks.refuse("query_lens", f"{len(key_lens)} lengths, like key_lens", len(query_lens))
+    for name, lens in (("key_lens", key_lens), ("query_lens", query_lens)):
+        if min(lens, default=0) < 0:
+            checks.refuse(name, "lengths of 0 or more", list(lens))
     if dtype not in DTYPES:
         checks.refuse("dtype", " or ".join(map(str, DTYPES)), dtype)
     if page_size is not None and page_size < 1:

@@ -1,0 +1,37 @@
+"""The benchmark's peers do the whole job, and its instruments work. No speed is asserted."""
+
+import pytest
+import torch
+
+from npu_ops import lightning_indexer_scores, testing
+from npu_ops.bench import indexer, peers, timing
+
+METHODS = [
+    (dtype, peers.Method(*product, key_chunk=64, row_chunk=4))
+    for dtype in (torch.int8, torch.bfloat16, torch.float8_e4m3fn)
+    for product in peers.products_for(dtype)
+]
+
+
+@pytest.mark.parametrize(("dtype", "method"), METHODS, ids=repr)
+def test_peers_select_the_best_keys(dtype, method):
+    inputs = testing.indexer_inputs(
+        [300, 32, 75], [1, 2, 9], dtype=dtype, layout="TND", page_size=16
+    )
+    chosen = torch.cat(peers.make_peer(inputs, 20, method)())
+    rtol = 0.03 if method.dtype == torch.bfloat16 else 1e-4
+    testing.assert_valid_selection(chosen, lightning_indexer_scores(**inputs)[:, 0], rtol=rtol)
+
+
+def test_a_comparison_reports_a_peer_and_the_limit(isa):
+    inputs = testing.indexer_inputs([256], layout="TND")
+    result = indexer.compare("small", lambda: lightning_indexer_scores(**inputs), inputs, 0)
+    speedup, share = result.figures
+    assert speedup.value == result.peer_seconds / result.seconds
+    assert share.name == "share_of_limit"
+    assert "chunks of 256" in result.peer
+
+
+def test_peak_bytes_sees_memory_that_was_freed_again():
+    assert 60 << 20 < timing.peak_bytes(lambda: torch.ones(64 << 20, dtype=torch.int8)) < 72 << 20
+    assert timing.peak_bytes(lambda: None) < 1 << 20

@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from npu_ops import dispatch
+from npu_ops.backends import BACKENDS
+from npu_ops.backends.cpu.extension import USABLE_ISAS
+from npu_ops.bench import SUITES
+from npu_ops.bench.results import Figure, Result
+from npu_ops.cli import check, main
+
+
+def test_info_as_a_module():
+    command = [sys.executable, "-m", "npu_ops", "info"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for fact in (torch.__version__, USABLE_ISAS[0], *dispatch.NAMES, "does not include it"):
+        assert fact in output
+
+
+def test_every_op_has_a_check_and_a_benchmark():
+    assert set(check.CHECKS) == set(SUITES) == set(dispatch.OPS)
+
+
+def test_check_passes_on_every_instruction_set(capsys):
+    assert main(["check"]) == 0
+    assert f"{len(dispatch.OPS) * len(USABLE_ISAS)} ok, 0 failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("op", dispatch.OPS)
+def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys, op):
+    kernels = BACKENDS["reference"].kernels
+    name = "topk" if op == "topk" else "lightning_indexer_scores"
+    real = kernels[name]
+
+    def run_backwards(call):
+        real.run(call)
+        result = call.indices if op == "topk" else call.scores
+        result.copy_(result.flip(-1))
+
+    monkeypatch.setitem(kernels, name, real._replace(run=run_backwards))
+    assert main(["check"]) == 1
+    rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith(f"| {op} ")]
+    assert len(rows) == len(USABLE_ISAS)
+    assert all("FAILED" in row for row in rows)
+
+
+def test_bench_filters_by_op_and_prints_json(capsys):
+    assert main(["bench", "TopK", "--json", "--seconds", "0"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["machine"]["instruction set"] == USABLE_ISAS[0]
+    assert {result["op"] for result in report["results"]} == {"topk"}
+    for result in report["results"]:
+        assert result["figures"][0]["value"] == result["peer_seconds"] / result["seconds"]
+
+
+def test_bench_table_marks_a_missed_target(monkeypatch, capsys):
+    results = [
+        Result("fast", [Figure("speedup", 2, 1.7), Figure("share_of_limit", 0.5, 0.75)], 0.002),
+        Result("greedy", [Figure("bytes_per_key", 17, 16)]),
+    ]
+    monkeypatch.setitem(SUITES, "topk", lambda seconds: iter(results))
+    assert main(["bench", "topk"]) == 0
+    table = capsys.readouterr().out
+    for cell in ("2.00 ms", "2.00x (1.7)", "50.0% (MISSES 75%)", "17.0 B/key (MISSES 16)"):
+        assert cell in table
+
+
+@pytest.mark.parametrize("arguments", [[], ["bench", "softmax"], ["bench", "--seconds", "nan"]])
+def test_bad_commands(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "usage: python -m npu_ops" in capsys.readouterr().err
+
+
+def test_a_bad_setting_is_a_message_and_not_a_traceback(monkeypatch, capsys):
+    monkeypatch.setenv("NPU_OPS_CPU_ISA", "mmx")
+    assert main(["info"]) == 2
+    assert "NPU_OPS_CPU_ISA: expected one of" in capsys.readouterr().err

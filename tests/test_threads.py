@@ -1,0 +1,62 @@
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from npu_ops import ParametersInvalid, lightning_indexer, testing
+
+
+def test_calls_from_several_python_threads(backend):
+    torch.set_num_threads(2)
+    # Two shapes, so that threads share some launches and not others.
+    problems = [
+        testing.indexer_inputs([3000 + seed % 2 * 500], heads=16, seed=seed) for seed in range(6)
+    ]
+    expected = [lightning_indexer(**each, top_k=64) for each in problems]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda each: lightning_indexer(**each, top_k=64), problems * 20))
+    assert torch.equal(torch.stack(results), torch.stack(expected * 20))
+
+
+def test_kernels_release_the_gil():
+    problem = testing.indexer_inputs([20_000], 8)
+    go, ran = threading.Event(), threading.Event()
+    other = threading.Thread(target=lambda: go.wait() and ran.set())
+    out = lightning_indexer(**problem)
+    lightning_indexer(**problem, out=out)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so the other thread runs only when this one lets go
+    try:
+        other.start()
+        go.set()
+        for _ in range(200):
+            if not ran.is_set():
+                lightning_indexer(**problem, out=out)
+        ran_meanwhile = ran.is_set()
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+    assert ran_meanwhile
+
+
+def test_a_table_that_changes_during_the_call_never_leads_outside_the_cache(isa):
+    problem = testing.indexer_inputs([20_000], heads=8, page_size=16)
+    table, stop = problem["block_table"].numpy(), threading.Event()
+
+    def scribble():
+        while not stop.is_set():
+            table[0, -1] = 2**30
+            table[0, -1] = 0
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(scribble)
+        try:
+            for _ in range(15):
+                try:
+                    indices = lightning_indexer(**problem, top_k=4)
+                except ParametersInvalid:
+                    continue
+                assert 0 <= indices.min() <= indices.max() < 20_000
+        finally:
+            stop.set()
