@@ -61,7 +61,7 @@ class Prefetcher {
 // The dot products of one head group with one panel of keys, into dots[head * Stride + vector].
 template <class Dot, int Stride>
 NPU_OPS_INLINE void multiply_panel(const U32* keys, int64_t words, const HeadGroupHeader& header,
-                                   typename Dot::Sum* dots) {
+                                   const U32* key_excess, typename Dot::Sum* dots) {
   constexpr int kVectors = Dot::kKeyVectors;
   typename Dot::Sum sums[kHeadGroup][kVectors];
   NPU_OPS_UNROLL
@@ -70,6 +70,7 @@ NPU_OPS_INLINE void multiply_panel(const U32* keys, int64_t words, const HeadGro
     for (int v = 0; v < kVectors; ++v) {
       sums[head][v] = typename Dot::Sum{};
       if constexpr (Dot::kQueryExcess) sums[head][v] += header.start[head];
+      if constexpr (Dot::kKeyExcess) sums[head][v] -= key_excess[v];
     }
   }
 
@@ -104,7 +105,7 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTil
   constexpr int kVectors = KeyTile<Format>::kVectors;
   // The sum's long dependency chains would stall the products if the two were mixed. So a block of
   // heads, small enough to stay in L1, is multiplied first and summed after.
-  constexpr int kBlockHeads = 4096 / (kVectors * kVectorBytes) / kHeadGroup * kHeadGroup;
+  constexpr int kBlockHeads = 16;
   typename Dot::Sum dots[kBlockHeads * kVectors];
   float weights[kBlockHeads];
 
@@ -118,7 +119,7 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTil
       prefetcher.advance();
       std::memcpy(weights + head, header.weight, sizeof header.weight);
       for (int v = 0; v < kVectors; v += Dot::kKeyVectors) {
-        multiply_panel<Dot, kVectors>(tile.words + v * words, words, header,
+        multiply_panel<Dot, kVectors>(tile.words + v * words, words, header, tile.excess + v,
                                       dots + head * kVectors + v);
       }
     }
@@ -129,8 +130,7 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTil
     for (int head = 0; head < heads; ++head) {
       NPU_OPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        typename Dot::Sum dot = dots[head * kVectors + v];
-        if constexpr (Dot::kKeyExcess) dot -= tile.excess[v];
+        const typename Dot::Sum dot = dots[head * kVectors + v];
         sums[v] = fused_multiply_add(splat(weights[head]), rounded<Mode>(activation(dot)), sums[v]);
       }
     }

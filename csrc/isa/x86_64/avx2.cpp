@@ -22,8 +22,7 @@ struct Int8Dot : PlainDot<U32> {
   template <int Head>
   static NPU_OPS_INLINE void step(U32* sums, const U32* keys, const uint32_t* query) {
     U32 q0 = splat(query[Head]), q1 = splat(query[kHeadGroup + Head]), left, right;
-    asm volatile(
-        "vpaddw %[a1], %[q0], %[left]\n"
+    asm("vpaddw %[a1], %[q0], %[left]\n"
         "vpaddw %[a0], %[q1], %[right]\n"
         "vpaddw %[b0], %[q1], %[q1]\n"
         "vpaddw %[b1], %[q0], %[q0]\n"
