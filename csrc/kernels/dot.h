@@ -21,6 +21,8 @@ struct PlainDot {
   using Sum = SumType;  // F32, or U32 for integer sums, which may wrap on the way
   static constexpr bool kInteger = __is_same(Sum, U32);
   static constexpr int kStepWords = 1;
+  // With more, GCC shuffles the sums of AVX-512 and NEON between registers.
+  static constexpr int kUnrolledSteps = 1;
   // Set when a step also adds a term of the key alone (key_excess) or the query alone
   // (query_excess), which is then summed once and taken off.
   static constexpr bool kKeyExcess = false;

@@ -78,7 +78,7 @@ NPU_OPS_INLINE void multiply_panel(const U32* keys, int64_t words, const HeadGro
   const U32* const end = keys + words * kVectors;
   do {
     NPU_OPS_UNROLL
-    for (int word = 0; word < kChunkWords; word += Dot::kStepWords) {
+    for (int step = 0; step < Dot::kUnrolledSteps; ++step) {
       static_assert(kHeadGroup == 4);
       Dot::template step<0>(sums[0], keys, query);
       Dot::template step<1>(sums[1], keys, query);

@@ -13,6 +13,7 @@ namespace {
 struct Int8Dot : PlainDot<U32> {
   static constexpr int kKeyVectors = 2;
   static constexpr int kStepWords = 2;
+  static constexpr int kUnrolledSteps = 2;
   static constexpr int kProducts = 2;
   static constexpr bool kKeyExcess = true;
   static constexpr bool kQueryExcess = true;
