@@ -1,4 +1,5 @@
-// flags: -mavx2 -mfma -mf16c
+// flags: -mavx2 -mfma -mf16c -falign-loops=64
+// Unaligned, the int8 loop runs up to 4% slower on Zen 3, depending on where it happens to lie.
 #include "isa/x86_64/avx2.h"
 
 #include "kernels/table.h"
