@@ -1,4 +1,3 @@
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,24 +19,20 @@ def test_calls_from_several_python_threads(backend):
 
 
 def test_kernels_release_the_gil():
-    problem = testing.indexer_inputs([20_000], 8)
-    go, ran = threading.Event(), threading.Event()
-    other = threading.Thread(target=lambda: go.wait() and ran.set())
-    out = lightning_indexer(**problem)
-    lightning_indexer(**problem, out=out)
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # so the other thread runs only when this one lets go
-    try:
-        other.start()
-        go.set()
-        for _ in range(200):
-            if not ran.is_set():
-                lightning_indexer(**problem, out=out)
-        ran_meanwhile = ran.is_set()
-    finally:
-        sys.setswitchinterval(interval)
-        other.join()
-    assert ran_meanwhile
+    # Only then can this thread see a result whose first row is written and whose last is not.
+    torch.set_num_threads(1)
+    problem = testing.indexer_inputs([20_000], 64)
+    out = torch.empty(1, 64, 1, 1, dtype=torch.int32)
+    rows, seen_half_done = out.view(-1).numpy(), False
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(20):
+            rows[:] = -7
+            call = pool.submit(lightning_indexer, **problem, top_k=1, out=out)
+            while not call.done():
+                seen_half_done |= rows[0] != -7 and rows[-1] == -7
+            if seen_half_done:
+                break
+    assert seen_half_done
 
 
 def test_a_table_that_changes_during_the_call_never_leads_outside_the_cache(isa):

@@ -50,10 +50,10 @@ def test_random_shapes_strides_dtypes_and_lengths(backend, seed):
 
 
 def test_stays_exact_when_the_sample_misleads(isa):
-    # About one row in a thousand draws a floor that too few scores reach.
+    # One row in a few thousand draws a floor that too few scores reach.
     torch.manual_seed(0)
-    scores = torch.rand(6000, 2048).argsort().float()
-    assert torch.equal(topk(scores, 600).long(), scores.topk(600).indices)
+    scores = torch.randperm(40_000).float().unfold(0, 2048, 1)
+    assert torch.equal(topk(scores, 128).long(), scores.topk(128).indices)
 
 
 def test_minus_infinity_is_an_ordinary_score(backend):
