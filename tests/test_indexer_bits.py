@@ -13,12 +13,14 @@ def bits(scores):
     return scores.contiguous().view(torch.int32)
 
 
-@pytest.mark.parametrize("width", [1, 2, 128, 513, 4096, 65536])
+@pytest.mark.parametrize("width", [1, 2, 128, 255, 256, 513, 4096, 65536])
 @pytest.mark.parametrize("rounding", ["fp32", "ascend"])
 def test_int8_extremes_do_not_saturate(backend, width, rounding):
     extremes = torch.tensor([[-128, -128], [127, 127], [-128, 127], [127, -128]], dtype=torch.int8)
     rows = extremes.repeat(1, width)[:, :width]
-    request = Request(rows[:, None], rows, torch.ones(4, 1))
+    # Shuffled, since AVX2 lets neighbouring keys share a lane.
+    keys = rows[torch.randperm(256, generator=torch.Generator().manual_seed(0)) % 4]
+    request = Request(rows[:, None], keys, torch.ones(4, 1))
     [actual] = scores_of([request], causal=False, rounding=rounding)
     np.testing.assert_array_equal(actual, oracle.scores(request, False, rounding))
 

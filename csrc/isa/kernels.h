@@ -51,6 +51,9 @@ struct Scorer {
                 void* tile);
   // Issues nothing but this scorer's multiply instruction; returns the multiply-adds done.
   int64_t (*run_at_limit)(int64_t rounds);
+  // Heads of more channels than `widest` go to `wider`.
+  int64_t widest;
+  const Scorer* wider;
 };
 
 // A rank is an int32 that orders as its score does, with -0.0 equal to 0.0 and NaN lowest.

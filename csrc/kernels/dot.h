@@ -1,4 +1,4 @@
-// How a dot product is described to kernels/score.h, and the fp32 one that every ISA shares.
+// How a dot product is described to kernels/tile.h, and the fp32 one that every ISA shares.
 //
 // Keys lie across the lanes and a query head is broadcast, one 32-bit word at a time. A Format
 // expands one word of stored channels into the words that its Dot multiplies.
@@ -20,7 +20,7 @@ template <class SumType>
 struct PlainDot {
   using Sum = SumType;  // F32, or U32 for integer sums, which may wrap on the way
   static constexpr bool kInteger = __is_same(Sum, U32);
-  static constexpr int kStepWords = 1;
+  static constexpr int kStepWords = 1, kStepKeyWords = 1;  // of a head, and of a key
   // With more, GCC shuffles the sums of AVX-512 and NEON between registers.
   static constexpr int kUnrolledSteps = 1;
   // Set when a step also adds a term of the key alone (key_excess) or the query alone

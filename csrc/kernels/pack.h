@@ -58,40 +58,6 @@ NPU_OPS_INLINE void for_each_step(const char* const* rows, int64_t width, int64_
   }
 }
 
-// The keys of one tile, as [panel][word][key vector]. A panel is what a Dot holds in registers.
-template <class Format>
-struct KeyTile {
-  using Dot = typename Format::Dot;
-  static constexpr int kPanelVectors = Dot::kKeyVectors;
-  // The head sum runs one dependency chain for each vector; two are too few to fill the pipes.
-  static constexpr int kVectors = kPanelVectors == 2 ? 4 : kPanelVectors;
-  static constexpr int kKeys = kVectors * kLanes;
-  static_assert(kTileMultiple % kKeys == 0);
-
-  U32* words;
-  U32 excess[kVectors];
-
-  static int64_t bytes(const IndexerShape& shape) {
-    return words_per_row<Format>(shape.width) * kVectors * kVectorBytes;
-  }
-
-  void pack(const char* const* keys, int64_t width, int64_t channel_stride) {
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const int in_panel = vector % kPanelVectors;
-      U32* const column = words + (vector - in_panel) * words_per_row<Format>(width) + in_panel;
-      U32 sum{};
-      for_each_step<Format, false>(keys + vector * kLanes, width, channel_stride,
-                                   [&](int64_t index, const U32* step) {
-                                     for (int i = 0; i < Dot::kStepWords; ++i)
-                                       column[(index + i) * kPanelVectors] = step[i];
-                                     if constexpr (Dot::kKeyExcess)
-                                       sum = Dot::key_excess(sum, step);
-                                   });
-      excess[vector] = sum;
-    }
-  }
-};
-
 // A packed query is a run of head groups: this header, then the words as [word][head].
 struct HeadGroupHeader {
   float weight[kHeadGroup];
@@ -101,12 +67,6 @@ struct HeadGroupHeader {
 template <class Format>
 constexpr int64_t head_group_bytes(int64_t width) {
   return sizeof(HeadGroupHeader) + words_per_row<Format>(width) * kHeadGroup * 4;
-}
-
-template <class Format>
-int64_t packed_query_bytes(const IndexerShape& shape) {
-  const int64_t groups = ceil_div(shape.heads, kHeadGroup);
-  return ceil_div(groups * head_group_bytes<Format>(shape.width), 64) * 64;
 }
 
 // The nearest fp16 value, ties to even, as a float.
@@ -120,16 +80,16 @@ NPU_OPS_INLINE float round_to_half(float value) {
 }
 
 template <class Format>
-void pack_query(const IndexerShape& shape, const QueryRow& query, void* packed) {
+void pack_head_groups(const IndexerShape& shape, const QueryRow& query, char* packed,
+                      int64_t group_bytes) {
   using Dot = typename Format::Dot;
-  const int64_t group_bytes = head_group_bytes<Format>(shape.width);
   for (int64_t first = 0; first < shape.heads; first += kLanes) {
     const char* heads[kLanes];  // spare lanes repeat the last head, and are never summed
     for (int lane = 0; lane < kLanes; ++lane) {
       heads[lane] = query.values + lesser(first + lane, shape.heads - 1) * query.head_stride;
     }
     const int64_t live = lesser(kLanes, shape.heads - first);
-    char* const groups = static_cast<char*>(packed) + first / kHeadGroup * group_bytes;
+    char* const groups = packed + first / kHeadGroup * group_bytes;
 
     U32 excess{};
     for_each_step<Format, true>(

@@ -4,7 +4,7 @@
 //   total = fma(weight[h], relu(dot[h]), total) for h = 0, 1, ...;  score = total * key_scale
 #pragma once
 
-#include "kernels/pack.h"
+#include "kernels/tile.h"
 
 namespace npu_ops {
 namespace {
@@ -58,59 +58,19 @@ class Prefetcher {
   const int64_t key_bytes_, keys_per_call_;
 };
 
-// The dot products of one head group with one panel of keys, into dots[head * Stride + vector].
-template <class Dot, int Stride>
-NPU_OPS_INLINE void multiply_panel(const U32* keys, int64_t words, const HeadGroupHeader& header,
-                                   const U32* key_excess, typename Dot::Sum* dots) {
-  constexpr int kVectors = Dot::kKeyVectors;
-  typename Dot::Sum sums[kHeadGroup][kVectors];
-  NPU_OPS_UNROLL
-  for (int head = 0; head < kHeadGroup; ++head) {
-    NPU_OPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sums[head][v] = typename Dot::Sum{};
-      if constexpr (Dot::kQueryExcess) sums[head][v] += header.start[head];
-      if constexpr (Dot::kKeyExcess) sums[head][v] -= key_excess[v];
-    }
-  }
-
-  const auto* query = reinterpret_cast<const uint32_t*>(&header + 1);
-  const U32* const end = keys + words * kVectors;
-  do {
-    NPU_OPS_UNROLL
-    for (int step = 0; step < Dot::kUnrolledSteps; ++step) {
-      static_assert(kHeadGroup == 4);
-      Dot::template step<0>(sums[0], keys, query);
-      Dot::template step<1>(sums[1], keys, query);
-      Dot::template step<2>(sums[2], keys, query);
-      Dot::template step<3>(sums[3], keys, query);
-      query += Dot::kStepWords * kHeadGroup;
-      keys += Dot::kStepWords * kVectors;
-    }
-  } while (keys != end);
-
-  NPU_OPS_UNROLL
-  for (int head = 0; head < kHeadGroup; ++head) {
-    NPU_OPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) dots[head * Stride + v] = sums[head][v];
-  }
-}
-
 // Not inlined, so that the registers are allotted for these loops alone.
-template <class Format, Rounding Mode>
-__attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTile<Format>& tile,
+template <class Tile, Rounding Mode>
+__attribute__((noinline)) void sum_heads(const IndexerShape& shape, const Tile& tile,
                                          const void* packed_query, Prefetcher& prefetcher,
                                          F32* __restrict totals) {
-  using Dot = typename Format::Dot;
-  constexpr int kVectors = KeyTile<Format>::kVectors;
+  constexpr int kVectors = Tile::kVectors;
   // The sum's long dependency chains would stall the products if the two were mixed. So a block of
   // heads, small enough to stay in L1, is multiplied first and summed after.
   constexpr int kBlockHeads = 16;
-  typename Dot::Sum dots[kBlockHeads * kVectors];
+  typename Tile::Dot::Sum dots[kBlockHeads][kVectors];
   float weights[kBlockHeads];
 
-  const int64_t words = words_per_row<Format>(shape.width);
-  const int64_t group_bytes = head_group_bytes<Format>(shape.width);
+  const int64_t group_bytes = Tile::group_bytes(shape.width);
   const char* group = static_cast<const char*>(packed_query);
   for (int64_t left = shape.heads; left > 0; left -= kBlockHeads) {
     const int heads = lesser(left, kBlockHeads);
@@ -118,10 +78,7 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTil
       const auto& header = *reinterpret_cast<const HeadGroupHeader*>(group);
       prefetcher.advance();
       std::memcpy(weights + head, header.weight, sizeof header.weight);
-      for (int v = 0; v < kVectors; v += Dot::kKeyVectors) {
-        multiply_panel<Dot, kVectors>(tile.words + v * words, words, header, tile.excess + v,
-                                      dots + head * kVectors + v);
-      }
+      tile.multiply(group, dots + head);
     }
 
     F32 sums[kVectors];
@@ -130,8 +87,8 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTil
     for (int head = 0; head < heads; ++head) {
       NPU_OPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const typename Dot::Sum dot = dots[head * kVectors + v];
-        sums[v] = fused_multiply_add(splat(weights[head]), rounded<Mode>(activation(dot)), sums[v]);
+        const F32 term = rounded<Mode>(activation(dots[head][v]));
+        sums[v] = fused_multiply_add(splat(weights[head]), term, sums[v]);
       }
     }
     NPU_OPS_UNROLL
@@ -139,33 +96,34 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const KeyTil
   }
 }
 
-template <class Format>
+template <class Tile>
 auto choose_sum_heads(const IndexerShape& shape) {
-  if constexpr (Format::Dot::kInteger) {
+  if constexpr (Tile::Dot::kInteger) {
     if (shape.ascend_rounding) {
-      return shape.width < kLeastWideWidth ? sum_heads<Format, Rounding::kAscendNarrow>
-                                           : sum_heads<Format, Rounding::kAscendWide>;
+      return shape.width < kLeastWideWidth ? sum_heads<Tile, Rounding::kAscendNarrow>
+                                           : sum_heads<Tile, Rounding::kAscendWide>;
     }
   }
-  return sum_heads<Format, Rounding::kNone>;
+  return sum_heads<Tile, Rounding::kNone>;
 }
 
-template <class Format>
+template <class Tile>
 void score(const IndexerShape& shape, const KeySpan& span, const RowInSpan* rows, int row_count,
            void* tile_memory) {
-  using Tile = KeyTile<Format>;
-  Tile tile{static_cast<U32*>(tile_memory), {}};
-  const auto sum_row = choose_sum_heads<Format>(shape);
-  const bool contiguous = span.channel_stride == Format::kItemBytes;
-  const int64_t key_bytes = contiguous ? shape.width * Format::kItemBytes : 0;
-  const int64_t prefetches = ceil_div(Tile::kKeys, ceil_div(shape.heads, kHeadGroup));
+  constexpr int kKeys = Tile::kVectors * kLanes;
+  static_assert(kTileMultiple % kKeys == 0);
+  Tile tile(tile_memory, shape.width);
+  const auto sum_row = choose_sum_heads<Tile>(shape);
+  const bool contiguous = span.channel_stride == Tile::kItemBytes;
+  const int64_t key_bytes = contiguous ? shape.width * Tile::kItemBytes : 0;
+  const int64_t prefetches = ceil_div(kKeys, ceil_div(shape.heads, kHeadGroup));
 
-  for (int64_t base = 0; base < span.count; base += Tile::kKeys) {
-    tile.pack(span.keys + base, shape.width, span.channel_stride);
-    Prefetcher prefetcher(span.keys + base + Tile::kKeys, Tile::kKeys, key_bytes, prefetches);
+  for (int64_t base = 0; base < span.count; base += kKeys) {
+    tile.pack(span.keys + base, span.channel_stride);
+    Prefetcher prefetcher(span.keys + base + kKeys, kKeys, key_bytes, prefetches);
 
     for (const RowInSpan* row = rows; row != rows + row_count; ++row) {
-      const int64_t first = greater(base, row->first), last = lesser(base + Tile::kKeys, row->last);
+      const int64_t first = greater(base, row->first), last = lesser(base + kKeys, row->last);
       if (first >= last) continue;
 
       F32 totals[Tile::kVectors] = {};
@@ -176,7 +134,7 @@ void score(const IndexerShape& shape, const KeySpan& span, const RowInSpan* rows
       }
 
       float* const out = row->scores + (first - row->first);
-      if (last - first == Tile::kKeys) {
+      if (last - first == kKeys) {
         NPU_OPS_UNROLL
         for (int v = 0; v < Tile::kVectors; ++v) store(out + v * kLanes, totals[v]);
       } else {

@@ -10,19 +10,29 @@
 namespace npu_ops {
 namespace {
 
-template <class Format>
-constexpr Scorer make_scorer() {
-  return {packed_query_bytes<Format>, KeyTile<Format>::bytes, pack_query<Format>, score<Format>,
-          run_at_limit<typename Format::Dot>};
+template <class Tile>
+int64_t packed_query_bytes(const IndexerShape& shape) {
+  return ceil_div(ceil_div(shape.heads, kHeadGroup) * Tile::group_bytes(shape.width), 64) * 64;
 }
 
-template <class Int8, class Float8 = Float8Format, class BFloat16 = BFloat16Format>
-constexpr Kernels make_kernels() {
-  return {make_scorer<Int8>(),
-          make_scorer<Float8>(),
-          make_scorer<BFloat16>(),
-          make_scorer<Float16Format>(),
-          make_scorer<Float32Format>(),
+template <class Tile>
+constexpr Scorer make_scorer(int64_t widest = INT64_MAX, const Scorer* wider = nullptr) {
+  return {packed_query_bytes<Tile>,
+          Tile::bytes,
+          Tile::pack_query,
+          score<Tile>,
+          run_at_limit<typename Tile::Dot>,
+          widest,
+          wider};
+}
+
+template <class Float8 = Float8Format, class BFloat16 = BFloat16Format>
+constexpr Kernels make_kernels(const Scorer& int8) {
+  return {int8,
+          make_scorer<KeyTile<Float8>>(),
+          make_scorer<KeyTile<BFloat16>>(),
+          make_scorer<KeyTile<Float16Format>>(),
+          make_scorer<KeyTile<Float32Format>>(),
           widen,
           shortlist,
           count_above};

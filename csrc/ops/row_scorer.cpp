@@ -12,12 +12,16 @@ constexpr int64_t kTasksPerThread = 8;
 // Below this many multiply-adds, waking threads costs more than it saves.
 constexpr double kLeastSharedWork = 3e6;
 
+const Scorer& for_width(const Scorer& scorer, int64_t width) {
+  return width <= scorer.widest ? scorer : *scorer.wider;
+}
+
 }  // namespace
 
 RowScorer::RowScorer(const Kernels& kernels, const IndexerCall& call, const Batch& batch,
                      int threads)
     : kernels_(kernels),
-      scorer_(scorer_for(kernels, call.key.dtype)),
+      scorer_(for_width(scorer_for(kernels, call.key.dtype), call.key.shape[3])),
       call_(call),
       batch_(batch),
       shape_{call.query.shape[2], call.query.shape[3], call.ascend_rounding},

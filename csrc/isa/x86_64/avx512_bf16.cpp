@@ -48,6 +48,7 @@ struct Float8AsBFloat16Format {
 }  // namespace
 
 extern const Kernels kAvx512Bf16 =
-    make_kernels<VnniFormat, Float8AsBFloat16Format, StoredFormat<BFloat16Dot, 2>>();
+    make_kernels<Float8AsBFloat16Format, StoredFormat<BFloat16Dot, 2>>(
+        make_scorer<KeyTile<VnniFormat>>());
 
 }  // namespace npu_ops
