@@ -19,8 +19,8 @@ HEADS, WIDTH, PAGE_SIZE, TOP_K = 64, 128, 128, 2048
 
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return int8 codes, and an fp16 scale for each vector."""
-    scale = x.abs().amax(-1) / 127
-    return (x / scale[..., None]).round().to(torch.int8), scale.half()
+    codes, scale = npu_ops.npu_dynamic_quant(x)
+    return codes, scale.half()
 
 
 class IndexKeyCache:

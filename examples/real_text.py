@@ -34,20 +34,14 @@ class Layer(NamedTuple):
     chosen: Tensor  # [KV heads, queries, kept]
 
 
-def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return int8 codes, and a scale for each vector."""
-    scale = x.abs().amax(-1).clamp(min=1e-30) / 127
-    return (x / scale[..., None]).round().to(torch.int8), scale
-
-
 def run_indexer(query: Tensor, key: Tensor, positions: Tensor) -> Tensor:
     """One KV head a request: query [requests, queries, heads, D], key [requests, tokens, D]."""
     kv_heads, tokens, _ = key.shape
     # Most raw dot products are negative, and ReLU would erase them. Taking one vector off every key
     # cures that and leaves softmax unchanged. Never do this to a trained indexer.
     key = key - key[:, SINKS : tokens // 4].mean(1, keepdim=True)
-    query_codes, query_scale = quantise(query)
-    key_codes, key_scale = quantise(key[:, :, None])
+    query_codes, query_scale = npu_ops.npu_dynamic_quant(query)
+    key_codes, key_scale = npu_ops.npu_dynamic_quant(key[:, :, None])
     up_to_itself = torch.stack([torch.zeros_like(positions), positions + 1], -1)
     indices = npu_ops.lightning_indexer(
         query_codes,

@@ -8,7 +8,12 @@ class OutOfRange(ValueError): ...
 
 class Launch:
     def __init__(
-        self, kernel: str, tensors: tuple[Tensor | None, ...], options: tuple[int, ...], isa: str, /
+        self,
+        kernel: str,
+        tensors: tuple[Tensor | None, ...],
+        options: tuple[float, ...],
+        isa: str,
+        /,
     ) -> None: ...
     def run(self, addresses: Sequence[int], threads: int, /) -> None: ...
 

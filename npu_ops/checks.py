@@ -3,6 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -32,7 +33,7 @@ def refuse(name: str, expected: str, got: object) -> NoReturn:
     raise ParametersInvalid(f"{name}: expected {expected}, got {got}")
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return f"{type(value).__name__} {reprlib.repr(value)}"
 
 
@@ -41,7 +42,7 @@ def _shown(value: object) -> str:
 
 def as_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
-        refuse(name, "a tensor", _shown(value))
+        refuse(name, "a tensor", shown(value))
     if value.is_nested:
         refuse(name, "a dense tensor", "a nested one")
     return value
@@ -60,28 +61,44 @@ def as_integers(name: str, value: Integers | None, beside: Tensor) -> Tensor | N
     try:
         tensor = torch.tensor(value, device=beside.device)
     except (TypeError, ValueError, RuntimeError, OverflowError):
-        refuse(name, "a tensor or a rectangular list of 64-bit integers", _shown(value))
+        refuse(name, "a tensor or a rectangular list of 64-bit integers", shown(value))
     return tensor if tensor.numel() else tensor.long()  # torch reads an empty list as floats
 
 
-def as_count(name: str, value: Any) -> int:
-    """Return the number of positions to select."""
+def as_integer(name: str, value: Any, expected: str = "an integer") -> int:
     if isinstance(value, bool):
-        refuse(name, "an integer", _shown(value))
-    if not isinstance(value, int | torch.SymInt):
-        try:
-            value = operator.index(value)
-        except TypeError:
-            refuse(name, "an integer", _shown(value))
-    check_count(name, value)  # here too, since torch's schema refuses what overflows int64
-    return value  # type: ignore[no-any-return]
+        refuse(name, expected, shown(value))
+    if isinstance(value, int | torch.SymInt):
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        refuse(name, expected, shown(value))
+
+
+def as_count(name: str, value: object) -> int:
+    """Return the number of positions to select."""
+    count = as_integer(name, value)
+    check_count(name, count)  # here too, since torch's schema refuses what overflows int64
+    return count
+
+
+def as_real(name: str, value: Any) -> float:
+    if isinstance(value, float):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | Real):
+        refuse(name, "a number", shown(value))
+    try:
+        return float(value)
+    except OverflowError:
+        refuse(name, "a number that fits a float", shown(value))
 
 
 def as_flag(name: str, value: object) -> bool:
     if value is True or value is False:
         return value
     if isinstance(value, Tensor) or hasattr(value, "__len__") or value not in (0, 1):
-        refuse(name, "True or False", _shown(value))
+        refuse(name, "True or False", shown(value))
     return bool(value)
 
 
@@ -108,11 +125,15 @@ def check_count(name: str, count: int) -> None:
     check_size(name, count, 0, MAX_TOP_K, "positions")
 
 
+def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in dtypes:
+        refuse(name, "dtype " + " or ".join(map(str, dtypes)), repr(dtype))
+
+
 def check_kind(
     name: str, tensor: Tensor, dtypes: Collection[torch.dtype], device: torch.device
 ) -> None:
-    if tensor.dtype not in dtypes:
-        refuse(name, "dtype " + " or ".join(map(str, dtypes)), tensor.dtype)
+    check_dtype(name, tensor.dtype, dtypes)
     if tensor.layout != torch.strided:
         refuse(name, "a dense tensor", tensor.layout)
     if tensor.device != device:
@@ -122,6 +143,11 @@ def check_kind(
 def check_rank(name: str, tensor: Tensor, rank: int, axes: str) -> None:
     if tensor.ndim != rank:
         refuse(name, f"{rank} dimensions {axes}", f"shape {list(tensor.shape)}")
+
+
+def check_least_rank(name: str, tensor: Tensor, rank: int, axes: str) -> None:
+    if tensor.ndim < rank:
+        refuse(name, f"{rank} or more dimensions {axes}", f"shape {list(tensor.shape)}")
 
 
 def check_tensor(

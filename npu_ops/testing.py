@@ -43,8 +43,7 @@ def indexer_inputs(
     for name, lens in (("key_lens", key_lens), ("query_lens", query_lens)):
         if min(lens, default=0) < 0:
             checks.refuse(name, "lengths of 0 or more", list(lens))
-    if dtype not in DTYPES:
-        checks.refuse("dtype", " or ".join(map(str, DTYPES)), dtype)
+    checks.check_dtype("dtype", dtype, DTYPES)
     if page_size is not None and page_size < 1:
         checks.refuse("page_size", "None or a positive integer", page_size)
     random = torch.Generator().manual_seed(seed)

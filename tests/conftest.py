@@ -6,7 +6,12 @@ from npu_ops.backends.cpu.extension import USABLE_ISAS
 
 @pytest.fixture(autouse=True)
 def clean_settings(monkeypatch):
-    for name in ("NPU_OPS_BACKEND", "NPU_OPS_CPU_ISA", "NPU_OPS_CHECK"):
+    for name in (
+        "NPU_OPS_BACKEND",
+        "NPU_OPS_CPU_ISA",
+        "NPU_OPS_CHECK",
+        "PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE",
+    ):
         monkeypatch.delenv(name, raising=False)
     threads = torch.get_num_threads()
     yield

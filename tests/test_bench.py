@@ -3,8 +3,14 @@
 import pytest
 import torch
 
-from npu_ops import lightning_indexer_scores, testing
-from npu_ops.bench import indexer, peers, timing
+from npu_ops import (
+    block_dequant,
+    lightning_indexer_scores,
+    npu_dynamic_block_quant,
+    per_token_quant,
+    testing,
+)
+from npu_ops.bench import indexer, peers, quant, timing
 
 METHODS = [
     (dtype, peers.Method(*product, key_chunk=64, row_chunk=4))
@@ -35,3 +41,20 @@ def test_a_comparison_reports_a_peer_and_the_limit(isa):
 def test_peak_bytes_sees_memory_that_was_freed_again():
     assert 60 << 20 < timing.peak_bytes(lambda: torch.ones(64 << 20, dtype=torch.int8)) < 72 << 20
     assert timing.peak_bytes(lambda: None) < 1 << 20
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_the_quantisation_formulas_do_the_ops_work(dtype):
+    x = torch.randn(256, 384).bfloat16()
+    codes, scales = npu_dynamic_block_quant(x, dst_type=dtype)
+    pairs = [
+        (quant.block_formula(x, 1, 128, dtype), (codes, scales)),
+        (
+            quant.block_formula(x, 128, 128, dtype),
+            npu_dynamic_block_quant(x, dst_type=dtype, row_block_size=128),
+        ),
+        (quant.token_formula(x), per_token_quant(x)),
+        (quant.dequant_formula(codes, scales), block_dequant(codes, scales, dtype=torch.bfloat16)),
+    ]
+    for formula, op in pairs:
+        torch.testing.assert_close(formula, op, rtol=0, atol=0)

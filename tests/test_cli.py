@@ -32,13 +32,14 @@ def test_check_passes_on_every_instruction_set(capsys):
 @pytest.mark.parametrize("op", dispatch.OPS)
 def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys, op):
     kernels = BACKENDS["reference"].kernels
-    name = "topk" if op == "topk" else "lightning_indexer_scores"
+    name = "lightning_indexer_scores" if "indexer" in op else op
     real = kernels[name]
 
     def run_backwards(call):
         real.run(call)
-        result = call.indices if op == "topk" else call.scores
-        result.copy_(result.flip(-1))
+        outputs = (getattr(call, field, None) for field in ("out", "scales", "indices", "scores"))
+        result = next(each for each in outputs if each is not None)
+        result.copy_(-result.flip(-1))
 
     monkeypatch.setitem(kernels, name, real._replace(run=run_backwards))
     assert main(["check"]) == 1

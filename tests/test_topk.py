@@ -70,7 +70,7 @@ def test_float64_scores_that_fp32_would_tie():
     ("arguments", "message"),
     [
         (([1.0], 1), "scores: expected a tensor, got list"),
-        ((torch.tensor(1.0), 1), "scores: expected at least 1 dimension"),
+        ((torch.tensor(1.0), 1), "scores: expected 1 or more dimensions"),
         ((torch.arange(4), 1), "scores: expected dtype .*got torch.int64"),
         ((torch.ones(4), -1), "k: .*got -1"),
         ((torch.ones(2, 4), 1, [4]), r"lengths: expected shape \[2\], got \[1\]"),

@@ -7,7 +7,24 @@
 
 namespace npu_ops {
 
-enum class DType { kNone, kInt8, kInt32, kInt64, kFloat8, kBFloat16, kFloat16, kFloat32, kFloat64 };
+enum class DType {
+  kNone,
+  kInt8,
+  kInt32,
+  kInt64,
+  kFloat8,  // e4m3fn
+  kFloat8E5M2,
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kFloat64
+};
+
+constexpr int item_bytes(DType dtype) {
+  if (dtype == DType::kInt64 || dtype == DType::kFloat64) return 8;
+  if (dtype == DType::kInt32 || dtype == DType::kFloat32) return 4;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
+}
 
 // A length, range or page id that would lead outside its tensor. Thrown before any write.
 struct OutOfRange : std::runtime_error {

@@ -59,6 +59,40 @@ struct Scorer {
 // A rank is an int32 that orders as its score does, with -0.0 equal to 0.0 and NaN lowest.
 constexpr int32_t kLowestRank = INT32_MIN;
 
+// Rows of adjacent 16-bit or 32-bit floats, cut into blocks from the top left.
+struct BlockTile {
+  const char* values;
+  const char* next_values;  // of the tile to prefetch
+  DType dtype;
+  int64_t row_stride;
+  int64_t rows, columns, block_rows, block_columns;
+};
+
+// A block's largest finite size.
+struct Peak {
+  float size;
+  bool all_finite;
+};
+
+// A block's codes are round(x * factor / divisor).
+struct Ratio {
+  float factor, divisor;
+  bool may_overflow;  // or be NaN
+};
+
+struct CodeTile {
+  char* codes;
+  DType dtype;
+  int64_t row_stride;
+};
+
+struct CodeRow {
+  const char* codes;
+  DType dtype;
+  int64_t columns, block_columns;
+  const float* scales;
+};
+
 struct Kernels {
   Scorer int8, float8, bfloat16, float16, float32;
 
@@ -70,6 +104,11 @@ struct Kernels {
   int64_t (*shortlist)(const float* scores, int64_t count, int32_t floor, int64_t k, int32_t* ranks,
                        int32_t* positions);
   int64_t (*count_above)(const int32_t* ranks, int64_t count, int32_t bar);
+
+  // Peaks and ratios are [block row][block column].
+  void (*measure_blocks)(const BlockTile&, Peak* peaks);
+  void (*encode_blocks)(const BlockTile&, const Ratio* ratios, const CodeTile& out);
+  void (*decode_row)(const CodeRow&, DType dtype, char* out);
 };
 
 }  // namespace npu_ops

@@ -44,6 +44,20 @@ NPU_OPS_INLINE F32 load_halves(const char* items) {
   return from_half(halves);
 }
 
+NPU_OPS_INLINE I32 load_bytes(const char* items) {
+  const auto item = [&](int lane) { return load<int8_t>(items + lane); };
+  return I32{item(0), item(1), item(2), item(3)};
+}
+
+NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
+  const U16 a = (U16)first, b = (U16)second;
+  return U16{a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]};
+}
+
+NPU_OPS_INLINE int32_t largest_lane(I32 v) {
+  return greater(greater(v[0], v[1]), greater(v[2], v[3]));
+}
+
 NPU_OPS_INLINE void load_columns(const char* const* rows, int64_t offset, U32* columns) {
   NPU_OPS_UNROLL
   for (int column = 0; column < 4; ++column) {

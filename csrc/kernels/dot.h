@@ -4,7 +4,7 @@
 // expands one word of stored channels into the words that its Dot multiplies.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/minifloat.h"
 
 namespace npu_ops {
 namespace {
@@ -100,8 +100,8 @@ struct BFloat16Format {
   }
 };
 
-// An e4m3 code, moved into fp16's fields, reads as its value / 256, subnormals included. The query
-// takes back both factors, so the keys need no multiplication.
+// Read as fp16, an e4m3 code is its value / 256. The query takes back both factors, so the keys
+// need no multiplication.
 struct Float8Format {
   using Dot = FloatDot;
   static constexpr int kItemBytes = 1;
@@ -110,17 +110,10 @@ struct Float8Format {
   template <bool IsQuery>
   static NPU_OPS_INLINE void expand(U32 stored, U32* words) {
     F32 values[kWords];
-    split_halves(high_bytes_as_halves((U16)stored << 8), values[0], values[1]);
-    split_halves(high_bytes_as_halves((U16)stored), values[2], values[3]);
+    split_halves(high_e4m3_bytes_as_halves((U16)stored << 8), values[0], values[1]);
+    split_halves(high_e4m3_bytes_as_halves((U16)stored), values[2], values[3]);
     NPU_OPS_UNROLL
     for (int i = 0; i < kWords; ++i) words[i] = (U32)(IsQuery ? values[i] * 65536.0f : values[i]);
-  }
-
- private:
-  static NPU_OPS_INLINE U32 high_bytes_as_halves(U16 codes) {
-    const U16 halves = (U16)((I16)codes >> 1) & 0xbf80;
-    // Only the NaN code carries into the exponent's top bit, which makes it fp16's NaN.
-    return (U32)(halves | ((halves + 0x80) & 0x4000));
   }
 };
 

@@ -20,8 +20,8 @@ template <class Format, bool IsQuery, class Emit>
 NPU_OPS_INLINE void for_each_step(const char* const* rows, int64_t width, int64_t channel_stride,
                                   Emit emit) {
   constexpr int kItems = kChunkBytes / Format::kItemBytes;
-  const auto emit_chunk = [&](int64_t chunk, const char* const* from, int64_t offset)
-      __attribute__((always_inline)) {
+  const auto emit_chunk = [&](int64_t chunk, const char* const* from,
+                              int64_t offset) NPU_OPS_INLINE_LAMBDA {
     U32 stored[kChunkWords];
     load_columns(from, offset, stored);
     NPU_OPS_UNROLL

@@ -16,7 +16,7 @@ int64_t shortlist(const float* scores, int64_t count, int32_t floor, int64_t k, 
                   int32_t* positions) {
   int64_t listed = 0, next = 0;
   I32 position = lane_numbers();
-  const auto list = [&](I32 rank, I32 wanted) __attribute__((always_inline)) {
+  const auto list = [&](I32 rank, I32 wanted) NPU_OPS_INLINE_LAMBDA {
     listed += compress(wanted, rank, position, ranks + listed, positions + listed);
     position += kLanes;
   };

@@ -2,7 +2,9 @@
 // them.
 #pragma once
 
+#include "kernels/dequantise.h"
 #include "kernels/limit.h"
+#include "kernels/quantise.h"
 #include "kernels/score.h"
 #include "kernels/select.h"
 #include "kernels/widen.h"
@@ -35,7 +37,10 @@ constexpr Kernels make_kernels(const Scorer& int8) {
           make_scorer<KeyTile<Float32Format>>(),
           widen,
           shortlist,
-          count_above};
+          count_above,
+          measure_blocks,
+          encode_blocks,
+          decode_row};
 }
 
 }  // namespace

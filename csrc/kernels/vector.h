@@ -7,9 +7,11 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/integers.h"
 #include "isa/kernels.h"
 
 #define NPU_OPS_INLINE inline __attribute__((always_inline))
+#define NPU_OPS_INLINE_LAMBDA __attribute__((always_inline))
 #define NPU_OPS_UNROLL _Pragma("GCC unroll 32")
 
 namespace npu_ops {
@@ -47,9 +49,10 @@ NPU_OPS_INLINE I32 lane_numbers() {
   return numbers;
 }
 
-constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+template <class Vector>
+NPU_OPS_INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 }  // namespace
 }  // namespace npu_ops

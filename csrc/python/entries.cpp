@@ -2,7 +2,9 @@
 
 #include <array>
 
+#include "ops/dequantise.h"
 #include "ops/indexer.h"
+#include "ops/quantise.h"
 #include "ops/topk.h"
 
 namespace npu_ops {
@@ -16,12 +18,12 @@ std::array<T, Count> exactly(const std::vector<T>& items) {
   return array;
 }
 
-void run_indexer(const Kernels& kernels, const std::vector<Tensor>& tensors,
-                 const std::vector<int64_t>& options, int threads) {
+void run_indexer(const Kernels& kernels, const std::vector<Tensor>& tensors, const Options& options,
+                 int threads) {
   const auto [query, key, weights, query_scale, key_scale, query_lens, key_lens, block_table,
               key_ranges, indices, scores] = exactly<11>(tensors);
   const auto [requests, packed_queries, packed_keys, causal, ascend_rounding, sorted, columns] =
-      exactly<7>(options);
+      exactly<7>(options.integers);
   const BatchLayout layout{requests,
                            {query_lens, {}, packed_queries != 0},
                            {key_lens, block_table, packed_keys != 0},
@@ -37,18 +39,53 @@ void run_indexer(const Kernels& kernels, const std::vector<Tensor>& tensors,
   }
 }
 
-void run_topk(const Kernels& kernels, const std::vector<Tensor>& tensors,
-              const std::vector<int64_t>& options, int threads) {
+void run_topk(const Kernels& kernels, const std::vector<Tensor>& tensors, const Options& options,
+              int threads) {
   const auto [scores, lengths, indices] = exactly<3>(tensors);
-  const auto [sorted] = exactly<1>(options);
+  const auto [sorted] = exactly<1>(options.integers);
   int32_t* const index_data = reinterpret_cast<int32_t*>(indices.data);
   topk(kernels, {scores, lengths, indices.shape[1], sorted != 0, index_data}, threads);
+}
+
+// The rule's own options follow the three that both rules have.
+void run_quantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                  const Options& options, ScaleRule rule, int threads) {
+  const auto [x, codes, scales, live_rows, smooth, group_ends] = exactly<6>(tensors);
+  const int64_t block_rows = options.integers.at(0), block_columns = options.integers.at(1);
+  const bool per_tensor = options.integers.at(2);
+  quantise(kernels,
+           {x, codes, scales, block_rows, block_columns, per_tensor, rule, live_rows, smooth,
+            group_ends},
+           threads);
+}
+
+void run_ascend_quantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                         const Options& options, int threads) {
+  const auto [largest_code, ceiling] = exactly<2>(options.reals);
+  const AscendRule rule{static_cast<float>(largest_code), static_cast<float>(ceiling)};
+  run_quantise(kernels, tensors, options, rule, threads);
+}
+
+void run_fastdeploy_quantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                             const Options& options, int threads) {
+  const FastDeployRule rule{options.integers.at(3) != 0, options.integers.at(4) != 0};
+  run_quantise(kernels, tensors, options, rule, threads);
+}
+
+void run_dequantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                    const Options& options, int threads) {
+  const auto [codes, scales, out] = exactly<3>(tensors);
+  const auto [block_rows, block_columns] = exactly<2>(options.integers);
+  dequantise(kernels, {codes, scales, out, block_rows, block_columns}, threads);
 }
 
 }  // namespace
 
 Entry find_entry(std::string_view name) {
   if (name == "indexer") return run_indexer;
+  if (name == "ascend_quantise") return run_ascend_quantise;
+  if (name == "fastdeploy_quantise") return run_fastdeploy_quantise;
+  if (name == "dequantise") return run_dequantise;
   if (name == "topk") return run_topk;
   throw std::invalid_argument("no such kernel");
 }

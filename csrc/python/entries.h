@@ -9,8 +9,14 @@
 
 namespace npu_ops {
 
+// Python's floats, and its other numbers, each in the order given.
+struct Options {
+  std::vector<int64_t> integers;
+  std::vector<double> reals;
+};
+
 using Entry = void (*)(const Kernels& kernels, const std::vector<Tensor>& tensors,
-                       const std::vector<int64_t>& options, int threads);
+                       const Options& options, int threads);
 
 Entry find_entry(std::string_view name);
 

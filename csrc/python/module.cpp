@@ -34,7 +34,13 @@ class Launch {
   Launch(std::string_view kernel, nb::tuple tensors, nb::tuple options, std::string_view isa)
       : entry_(find_entry(kernel)), kernels_(kernels_of(isa)) {
     for (nb::handle tensor : tensors) tensors_.push_back(view_of(tensor));
-    for (nb::handle option : options) options_.push_back(nb::cast<int64_t>(nb::int_(option)));
+    for (nb::handle option : options) {
+      if (nb::isinstance<nb::float_>(option)) {
+        options_.reals.push_back(nb::cast<double>(option));
+      } else {
+        options_.integers.push_back(nb::cast<int64_t>(nb::int_(option)));
+      }
+    }
   }
 
   // Takes one address for each tensor that was not None.
@@ -52,7 +58,7 @@ class Launch {
   const Entry entry_;
   const Kernels& kernels_;
   std::vector<Tensor> tensors_;
-  std::vector<int64_t> options_;
+  Options options_;
 };
 
 int64_t run_at_limit(nb::handle like, int64_t rounds, std::string_view isa) {

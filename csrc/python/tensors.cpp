@@ -12,7 +12,7 @@ namespace {
 using DLTensor = nb::dlpack::dltensor;
 
 // Never released: they outlive this module.
-nb::handle tensor_type, to_dlpack, is_neg;
+nb::handle tensor_type, dtype_type, to_dlpack, is_neg;
 
 // Keeps a tensor's description alive. Reading the capsule directly is several times quicker than
 // nanobind's ndarray, and cannot copy.
@@ -50,6 +50,7 @@ DType dtype_of(nb::dlpack::dtype dtype) {
   if (code == Code::Int && dtype.bits == 32) return DType::kInt32;
   if (code == Code::Int && dtype.bits == 64) return DType::kInt64;
   if (code == Code::Float8_E4M3FN) return DType::kFloat8;
+  if (code == Code::Float8_E5M2) return DType::kFloat8E5M2;
   if (code == Code::Bfloat && dtype.bits == 16) return DType::kBFloat16;
   if (code == Code::Float && dtype.bits == 16) return DType::kFloat16;
   if (code == Code::Float && dtype.bits == 32) return DType::kFloat32;
@@ -77,6 +78,12 @@ class Signature {
       if (!nb::try_cast(nb::int_(argument), number)) return false;
       add('i');
       add(number);
+    } else if (PyFloat_Check(argument.ptr())) {
+      add('f');
+      add(PyFloat_AsDouble(argument.ptr()));
+    } else if (argument.type().is(dtype_type)) {
+      add('d');
+      add(argument.ptr());  // there is one object for each dtype
     } else if (nb::isinstance<nb::str>(argument)) {
       add_text(nb::borrow<nb::str>(argument).c_str());
     } else {
@@ -123,6 +130,7 @@ class Signature {
 void find_torch() {
   const nb::object tensor = nb::module_::import_("torch").attr("Tensor");
   tensor_type = tensor.inc_ref();
+  dtype_type = nb::object(nb::module_::import_("torch").attr("dtype")).release();
   is_neg = nb::object(tensor.attr("is_neg")).release();
   to_dlpack = nb::object(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")).release();
 }

@@ -7,7 +7,7 @@ import torch
 
 
 class Call(Protocol):
-    """An op's arguments in canonical form, with the contiguous outputs that a kernel fills."""
+    """An op's arguments in canonical form, with the outputs that a kernel fills."""
 
     @property
     def device(self) -> torch.device: ...

@@ -2,7 +2,7 @@ from typing import Literal, NamedTuple
 
 
 class Figure(NamedTuple):
-    name: Literal["speedup", "share_of_limit", "bytes_per_key"]
+    name: Literal["speedup", "share_of_limit", "bytes_per_key", "times_a_copy", "share_of_all_live"]
     value: float
     target: float | None = None
     aim: float | None = None
@@ -11,7 +11,7 @@ class Figure(NamedTuple):
     def met(self) -> bool | None:
         if self.target is None:
             return None
-        if self.name == "bytes_per_key":
+        if self.name not in ("speedup", "share_of_limit"):
             return self.value <= self.target
         return self.value >= self.target
 

@@ -10,16 +10,24 @@ from npu_ops.bench.timing import torch_threads
 from npu_ops.cli import info
 from npu_ops.cli.table import print_table
 
+_FORMS = {
+    "speedup": "{:.2f}x",
+    "share_of_limit": "{:.1%}",
+    "bytes_per_key": "{:.1f} B/key",
+    "times_a_copy": "{:.2f}x a copy",
+    "share_of_all_live": "{:.2f} of the time with all rows live",
+}
+_BESIDE_A_LIMIT = ("share_of_limit", "times_a_copy")
+
 
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def _cell(figure: Figure) -> str:
-    form = {"speedup": "{:.2f}x", "share_of_limit": "{:.1%}", "bytes_per_key": "{:.1f} B/key"}
-    text = form[figure.name].format(figure.value)
+    text = _FORMS[figure.name].format(figure.value)
     if figure.target is None:
         return text
     target = f"{figure.target:.0%}" if figure.name == "share_of_limit" else f"{figure.target:g}"
@@ -27,8 +35,8 @@ def _cell(figure: Figure) -> str:
 
 
 def _row(result: Result) -> tuple[str, ...]:
-    main = ", ".join(_cell(each) for each in result.figures if each.name != "share_of_limit")
-    share = ", ".join(_cell(each) for each in result.figures if each.name == "share_of_limit")
+    main = ", ".join(_cell(each) for each in result.figures if each.name not in _BESIDE_A_LIMIT)
+    share = ", ".join(_cell(each) for each in result.figures if each.name in _BESIDE_A_LIMIT)
     peer = f"{_duration(result.peer_seconds)} {result.peer or ''}".strip()
     return result.work, _duration(result.seconds), peer, main, share
 
@@ -56,5 +64,5 @@ def run(only: str | None, as_json: bool, seconds: float) -> int:
     print("One thread unless stated. Targets are in brackets.")
     for op, found in results.items():
         print(f"\n{op}\n")
-        print_table(("work", "ours", "peer", "result", "of the limit"), list(map(_row, found)))
+        print_table(("work", "ours", "peer", "result", "beside the limit"), list(map(_row, found)))
     return 0

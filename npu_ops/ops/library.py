@@ -86,13 +86,15 @@ def output(
     dtype: torch.dtype,
     beside: Tensor,
     inputs: Iterable[object],
+    any_strides: bool = False,
 ) -> Tensor:
-    """Return a tensor for a kernel to fill: `out` if contiguous and unshared, or a new one."""
+    """Return a tensor for a kernel to fill: `out` if it suits and is unshared, or a new one."""
     if out is not None:
         checks.check_tensor(name, out, shape, (dtype,), beside.device)
         if not out.is_contiguous():
             _check_no_repeats(name, out)
-        elif not any(isinstance(x, Tensor) and _is_alias(out, x) for x in inputs):
+        shared = any(isinstance(x, Tensor) and _is_alias(out, x) for x in inputs)
+        if not shared and (any_strides or out.is_contiguous()):
             return out
     return beside.new_empty(shape, dtype=dtype)
 

@@ -50,8 +50,7 @@ def topk(
 def _topk(
     run: Run, scores: Tensor, k: int, lengths: Tensor | None, sorted: bool, backend: str | None
 ) -> Tensor:
-    if scores.ndim == 0:
-        checks.refuse("scores", "at least 1 dimension [..., n]", "shape []")
+    checks.check_least_rank("scores", scores, 1, "[..., n]")
     *leading, n = scores.shape
     checks.check_kind("scores", scores, checks.WIDE_FLOAT_DTYPES, scores.device)
     checks.check_size("scores", n, 0, checks.MAX_KEYS, "scores a row")

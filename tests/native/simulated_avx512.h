@@ -7,13 +7,14 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
+#include <algorithm>
 #include <cmath>
-#include <cstring>
 
 // What SIMDe 0.7 lacks or computes otherwise, from the definitions in Intel's manual.
 namespace simulated {
 
 typedef float Floats __attribute__((vector_size(64)));
+typedef int32_t Integers __attribute__((vector_size(64)));
 typedef uint32_t Words __attribute__((vector_size(64)));
 typedef uint16_t Halves __attribute__((vector_size(64)));
 typedef uint16_t NarrowHalves __attribute__((vector_size(32)));
@@ -26,6 +27,17 @@ static inline __m512 cvtph_ps(__m256i halves) {
 
 static inline __m256i cvtepi32_epi16(__m512i words) {
   return (__m256i) __builtin_convertvector((Words)words, NarrowHalves);
+}
+
+static inline __m512i cvtepi8_epi32(__m128i bytes) {
+  typedef int8_t Bytes __attribute__((vector_size(16)));
+  return (__m512i) __builtin_convertvector((Bytes)bytes, Integers);
+}
+
+static inline int32_t reduce_max_epi32(__m512i lanes) {
+  int32_t largest = INT32_MIN;
+  for (int i = 0; i < 16; ++i) largest = std::max(largest, ((Integers)lanes)[i]);
+  return largest;
 }
 
 static inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
@@ -53,11 +65,15 @@ static inline __m512 dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepi32_epi16
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_reduce_max_epi32
 #undef _mm512_fmadd_ps
 #undef _mm512_cmplt_epu16_mask
 #undef _mm512_dpbf16_ps
 #define _mm512_cvtph_ps simulated::cvtph_ps
 #define _mm512_cvtepi32_epi16 simulated::cvtepi32_epi16
+#define _mm512_cvtepi8_epi32 simulated::cvtepi8_epi32
+#define _mm512_reduce_max_epi32 simulated::reduce_max_epi32
 #define _mm512_fmadd_ps simulated::fmadd_ps
 #define _mm512_cmplt_epu16_mask simulated::cmplt_epu16_mask
 #define _mm512_dpbf16_ps simulated::dpbf16_ps

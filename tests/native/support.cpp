@@ -38,13 +38,6 @@ void require(bool holds, const char* what) {
   if (!holds) throw std::runtime_error(what);
 }
 
-int item_bytes(DType dtype) {
-  if (dtype == DType::kInt8) return 1;
-  if (dtype == DType::kInt32) return 4;
-  const Format format = format_of(dtype);
-  return (1 + format.exponent_bits + format.mantissa_bits) / 8;
-}
-
 double value_at(const char* address, DType dtype) {
   if (dtype == DType::kInt8) return static_cast<int8_t>(*address);
   uint64_t code = 0;

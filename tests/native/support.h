@@ -38,7 +38,6 @@ class Random {
   std::mt19937 engine_;
 };
 
-int item_bytes(DType dtype);
 // By the format's definition, with no help from the kernels.
 double value_at(const char* address, DType dtype);
 void set_integer(char* address, DType dtype, int64_t value);

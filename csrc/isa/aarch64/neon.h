@@ -30,6 +30,14 @@ NPU_OPS_INLINE void split_halves(U32 pairs, F32& low, F32& high) {
 
 NPU_OPS_INLINE F32 load_halves(const char* items) { return vcvt_f32_f16(load<float16x4_t>(items)); }
 
+NPU_OPS_INLINE I32 load_bytes(const char* items) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(items)))));
+}
+
+NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) { return vuzp1q_u16((U16)first, (U16)second); }
+
+NPU_OPS_INLINE int32_t largest_lane(I32 lanes) { return vmaxvq_s32(lanes); }
+
 NPU_OPS_INLINE void load_columns(const char* const* rows, int64_t offset, U32* columns) {
   uint32x4_t row[4];
   NPU_OPS_UNROLL

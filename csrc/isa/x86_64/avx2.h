@@ -34,6 +34,22 @@ NPU_OPS_INLINE void split_halves(U32 pairs, F32& low, F32& high) {
 
 NPU_OPS_INLINE F32 load_halves(const char* items) { return _mm256_cvtph_ps(load<__m128i>(items)); }
 
+NPU_OPS_INLINE I32 load_bytes(const char* items) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(items)));
+}
+
+NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
+  const __m256i mixed = _mm256_packus_epi32((__m256i)(first & 0xffff), (__m256i)(second & 0xffff));
+  return (U16)_mm256_permute4x64_epi64(mixed, 0b11011000);
+}
+
+NPU_OPS_INLINE int32_t largest_lane(I32 lanes) {
+  __m128i four = _mm_max_epi32(_mm256_castsi256_si128((__m256i)lanes),
+                               _mm256_extracti128_si256((__m256i)lanes, 1));
+  four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0b01001110));
+  return _mm_cvtsi128_si32(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0b10110001)));
+}
+
 NPU_OPS_INLINE void load_columns(const char* const* rows, int64_t offset, U32* columns) {
   __m256i pair[4];
   NPU_OPS_UNROLL

@@ -34,6 +34,17 @@ NPU_OPS_INLINE void split_halves(U32 pairs, F32& low, F32& high) {
 
 NPU_OPS_INLINE F32 load_halves(const char* items) { return _mm512_cvtph_ps(load<__m256i>(items)); }
 
+NPU_OPS_INLINE I32 load_bytes(const char* items) {
+  return (I32)_mm512_cvtepi8_epi32(load<__m128i>(items));
+}
+
+NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
+  const __m512i low = _mm512_castsi256_si512(_mm512_cvtepi32_epi16((__m512i)first));
+  return (U16)_mm512_inserti64x4(low, _mm512_cvtepi32_epi16((__m512i)second), 1);
+}
+
+NPU_OPS_INLINE int32_t largest_lane(I32 lanes) { return _mm512_reduce_max_epi32((__m512i)lanes); }
+
 NPU_OPS_INLINE void load_columns(const char* const* rows, int64_t offset, U32* columns) {
   __m512i four[4];
   NPU_OPS_UNROLL

@@ -1,6 +1,7 @@
 """Adapters to the C++ kernels in csrc."""
 
-from npu_ops.backends.cpu import extension, indexer, topk
+from npu_ops.backends.calls import QUANTISING_OPS
+from npu_ops.backends.cpu import extension, indexer, quantise, topk
 from npu_ops.backends.interface import Backend, Kernel
 
 BACKEND = Backend(
@@ -11,6 +12,8 @@ BACKEND = Backend(
         "lightning_indexer_decode": Kernel(indexer.run),
         "lightning_indexer_scores": Kernel(indexer.run),
         "topk": Kernel(topk.run, topk.refusal),
+        **dict.fromkeys(QUANTISING_OPS, Kernel(quantise.quantise, quantise.refusal)),
+        "block_dequant": Kernel(quantise.dequantise, quantise.refusal),
     },
     unusable=extension.unusable,
     detail=lambda: f"C++ kernels, {extension.isa_name()}",

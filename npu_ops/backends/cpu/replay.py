@@ -19,14 +19,21 @@ from npu_ops.backends.cpu.extension import Launched
 MISS = object()
 _MOST_SIGNATURES = 256
 _CPU = torch.device("cpu")
+_WRAPPERS: dict[type, Callable[[list[Tensor]], object]] = {
+    Tensor: itemgetter(0),
+    tuple: tuple,
+    list: list,
+    type(None): lambda results: None,
+}
 
 
 class _Recording(NamedTuple):
     run: Callable[[Sequence[int], int], None]
     # From the addresses of the arguments and then the results, those that the launch takes.
     pick: Callable[[list[int]], Sequence[int]]
-    results: list[tuple[tuple[int, ...], torch.dtype]]
-    returns_list: bool
+    results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides, dtype
+    # From the list of results, what the op returns.
+    wrap: Callable[[list[Tensor]], object]
 
 
 class Replays:
@@ -48,17 +55,17 @@ class Replays:
         if recording is None:
             return MISS
 
-        run, pick, result_kinds, returns_list = recording
+        run, pick, result_kinds, wrap = recording
         results = []
-        for shape, dtype in result_kinds:
-            result = torch.empty(*shape, dtype=dtype, device=_CPU)
+        for shape, strides, dtype in result_kinds:
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             results.append(result)
             addresses.append(result.data_ptr())
         try:
             run(pick(addresses), torch.get_num_threads())
         except extension.native.OutOfRange:
             return MISS  # the full path names the bad value
-        return results if returns_list else results[0] if results else None
+        return wrap(results)
 
     def record(self, arguments: tuple[Any, ...], launches: list[object], returned: Any) -> None:
         """Keep a finished call, if it was one launch on the arguments and results themselves."""
@@ -79,6 +86,6 @@ class Replays:
         self._recordings[signature] = _Recording(
             launched.launch.run,
             itemgetter(*map(addresses.index, launched.addresses)),
-            [(tuple(result.shape), result.dtype) for result in results],
-            isinstance(returned, list),
+            [(tuple(result.shape), result.stride(), result.dtype) for result in results],
+            _WRAPPERS[type(returned)],
         )

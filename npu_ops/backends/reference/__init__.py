@@ -1,7 +1,8 @@
 """Plain PyTorch on any device: each op's definition, and the last fallback."""
 
+from npu_ops.backends.calls import QUANTISING_OPS
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.reference import indexer, topk
+from npu_ops.backends.reference import indexer, quantise, topk
 
 BACKEND = Backend(
     name="reference",
@@ -11,6 +12,8 @@ BACKEND = Backend(
         "lightning_indexer_decode": Kernel(indexer.run),
         "lightning_indexer_scores": Kernel(indexer.run),
         "topk": Kernel(topk.run),
+        **dict.fromkeys(QUANTISING_OPS, Kernel(quantise.quantise)),
+        "block_dequant": Kernel(quantise.dequantise),
     },
     unusable=lambda: None,
     detail=lambda: "plain PyTorch",

@@ -1,0 +1,239 @@
+#include "ops/quantise.h"
+
+#include <mutex>
+#include <vector>
+
+#include "core/parallel.h"
+#include "core/scratch.h"
+#include "ops/tiling.h"
+
+namespace npu_ops {
+namespace {
+
+std::vector<int64_t> checked_group_ends(const QuantiseCall& call) {
+  const int64_t rows = call.x.shape[0] * call.x.shape[1] * call.x.shape[2];
+  if (!call.smooth.given()) return {};
+  if (!call.group_ends.given()) return {rows};
+  std::vector<int64_t> ends(call.group_ends.shape[0]);
+  for (size_t group = 0; group < ends.size(); ++group) ends[group] = call.group_ends.integer(group);
+  if (ends.empty() || ends.front() < 0 || ends.back() != rows ||
+      !std::is_sorted(ends.begin(), ends.end())) {
+    throw OutOfRange("the groups' ends do not rise to the number of rows");
+  }
+  return ends;
+}
+
+class Quantiser {
+ public:
+  Quantiser(const Kernels& kernels, const QuantiseCall& call, int threads)
+      : kernels_(kernels),
+        call_(call),
+        tiling_(call.x, call.block_rows, call.block_columns),
+        group_ends_(checked_group_ends(call)),
+        workers_(threads) {
+    for (int64_t b = 0; call.live_rows.given() && b < call.x.shape[1]; ++b) {
+      live_rows_.push_back(std::clamp<int64_t>(call.live_rows.integer(b), 0, call.x.shape[2]));
+    }
+  }
+
+  void run() {
+    zero_unused();
+    if (call_.per_tensor || tiling_.splits_blocks()) {
+      run_in_two_sweeps();
+      return;
+    }
+    for_each_tile([&](const TilePlace& place, const BlockTile& tile, Worker& worker) {
+      Peak* const peaks = worker.peaks.reserve(blocks_in(place));
+      kernels_.measure_blocks(tile, peaks);
+      encode(place, tile, peaks, worker);
+    });
+  }
+
+ private:
+  struct alignas(64) Worker {
+    Scratch<float> staged, smooth;
+    Scratch<Peak> peaks;
+    Scratch<Ratio> ratios;
+    Scratch<char> codes;
+  };
+
+  // Where a scale depends on several tiles, all are measured before any is encoded.
+  void run_in_two_sweeps() {
+    const int64_t* const shape = call_.scales.shape;
+    std::vector<Peak> shared(shape[0] * shape[1] * shape[2] * shape[3], Peak{0, true});
+    const auto shared_peak = [&](const TilePlace& place, int64_t row, int64_t column) -> Peak& {
+      if (call_.per_tensor) return shared[0];
+      return shared[((place.a * shape[1] + place.b) * shape[2] + row) * shape[3] + column];
+    };
+    std::mutex mutex;
+    for_each_tile([&](const TilePlace& place, const BlockTile& tile, Worker& worker) {
+      Peak* const peaks = worker.peaks.reserve(blocks_in(place));
+      kernels_.measure_blocks(tile, peaks);
+      const std::lock_guard lock(mutex);
+      for_each_block(place, [&](int64_t index, int64_t row, int64_t column) {
+        Peak& peak = shared_peak(place, row, column);
+        peak = {std::max(peak.size, peaks[index].size), peak.all_finite && peaks[index].all_finite};
+      });
+    });
+    for_each_tile([&](const TilePlace& place, const BlockTile& tile, Worker& worker) {
+      Peak* const peaks = worker.peaks.reserve(blocks_in(place));
+      for_each_block(place, [&](int64_t index, int64_t row, int64_t column) {
+        peaks[index] = shared_peak(place, row, column);
+      });
+      encode(place, tile, peaks, worker);
+    });
+  }
+
+  int64_t live_rows(int64_t b) const {
+    return live_rows_.empty() ? call_.x.shape[2] : live_rows_[b];
+  }
+
+  int64_t blocks_in(const TilePlace& place) const {
+    return ceil_div(place.rows.count, call_.block_rows) *
+           ceil_div(place.columns.count, call_.block_columns);
+  }
+
+  // Calls visit(index in the tile, block row, block column).
+  template <class Visit>
+  void for_each_block(const TilePlace& place, Visit visit) const {
+    const int64_t top = place.rows.first / call_.block_rows;
+    const int64_t left = place.columns.first / call_.block_columns;
+    const int64_t down = ceil_div(place.rows.count, call_.block_rows);
+    const int64_t across = ceil_div(place.columns.count, call_.block_columns);
+    for (int64_t i = 0; i < down; ++i) {
+      for (int64_t j = 0; j < across; ++j) visit(i * across + j, top + i, left + j);
+    }
+  }
+
+  // Calls visit(place, tile, worker) for the live part of each tile.
+  template <class Visit>
+  void for_each_tile(Visit visit) {
+    parallel_for(tiling_.tasks(), workers_.size(), [&](int64_t task, int worker) {
+      const auto [first, count] = tiling_.tiles_of(task);
+      TilePlace next = tiling_.place(first);
+      for (int64_t index = first; index < first + count; ++index) {
+        TilePlace place = next;
+        next = tiling_.place(std::min(index + 1, tiling_.count() - 1));
+        place.rows.count = std::min(place.rows.count, live_rows(place.b) - place.rows.first);
+        if (place.rows.count <= 0 || place.columns.count == 0) continue;
+        visit(place, read(place, next, workers_[worker]), workers_[worker]);
+      }
+    });
+  }
+
+  // In place if it can be; strided or smoothed values are staged as fp32.
+  BlockTile read(const TilePlace& place, const TilePlace& next, Worker& worker) const {
+    const Tensor& x = call_.x;
+    const int64_t rows = place.rows.count, columns = place.columns.count;
+    BlockTile tile{place.in(x), next.in(x), x.dtype,          x.stride[2],
+                   rows,        columns,    call_.block_rows, call_.block_columns};
+    if (x.stride[3] == item_bytes(x.dtype) && !call_.smooth.given()) return tile;
+
+    float* const staged = worker.staged.reserve(rows * columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      kernels_.widen(tile.values + row * x.stride[2], x.stride[3], x.dtype, columns,
+                     staged + row * columns);
+    }
+    if (call_.smooth.given()) smooth(place, staged, worker);
+    tile.values = tile.next_values = reinterpret_cast<const char*>(staged);
+    tile.dtype = DType::kFloat32;
+    tile.row_stride = columns * sizeof(float);
+    return tile;
+  }
+
+  void smooth(const TilePlace& place, float* staged, Worker& worker) const {
+    const Tensor& smooth = call_.smooth;
+    const int64_t columns = place.columns.count;
+    float* const factors = worker.smooth.reserve(columns);
+    const int64_t first =
+        (place.a * call_.x.shape[1] + place.b) * call_.x.shape[2] + place.rows.first;
+    for (int64_t row = first, end = first; row < first + place.rows.count;
+         ++row, staged += columns) {
+      if (row == end) {
+        const auto group = std::upper_bound(group_ends_.begin(), group_ends_.end(), row);
+        end = *group;
+        kernels_.widen(smooth.at(group - group_ends_.begin(), place.columns.first),
+                       smooth.stride[1], smooth.dtype, columns, factors);
+      }
+      for (int64_t column = 0; column < columns; ++column) staged[column] *= factors[column];
+    }
+  }
+
+  void encode(const TilePlace& place, const BlockTile& tile, const Peak* peaks,
+              Worker& worker) const {
+    Ratio* const ratios = worker.ratios.reserve(blocks_in(place));
+    std::visit([&](const auto rule) { write_scales(rule, place, peaks, ratios); }, call_.rule);
+
+    const Tensor& codes = call_.codes;
+    char* const out = place.in(codes);
+    if (codes.stride[3] == 1) {
+      kernels_.encode_blocks(tile, ratios, {out, codes.dtype, codes.stride[2]});
+      return;
+    }
+    char* staged = worker.codes.reserve(tile.rows * tile.columns);
+    kernels_.encode_blocks(tile, ratios, {staged, codes.dtype, tile.columns});
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      for (int64_t column = 0; column < tile.columns; ++column) {
+        out[row * codes.stride[2] + column * codes.stride[3]] = *staged++;
+      }
+    }
+  }
+
+  template <class Rule>
+  void write_scales(Rule rule, const TilePlace& place, const Peak* peaks, Ratio* ratios) const {
+    // Of the tiles that share a scale, the first writes it.
+    const bool at_corner =
+        place.rows.first % call_.block_rows == 0 && place.columns.first % call_.block_columns == 0;
+    const bool writes = call_.per_tensor
+                            ? !(place.a | place.b | place.rows.first | place.columns.first)
+                            : at_corner;
+    char* const matrix = writes ? call_.scales.at(place.a, place.b) : nullptr;
+    const int64_t down = call_.per_tensor ? 0 : call_.scales.stride[2];
+    const int64_t across = call_.per_tensor ? 0 : call_.scales.stride[3];
+    for_each_block(place, [&](int64_t index, int64_t row, int64_t column) {
+      const Scaling scaling = rule(peaks[index]);
+      ratios[index] = scaling.ratio;
+      if (matrix) std::memcpy(matrix + row * down + column * across, &scaling.scale, sizeof(float));
+    });
+  }
+
+  void zero_unused() const {
+    const Tensor &codes = call_.codes, &scales = call_.scales;
+    const int64_t rows = codes.shape[2], columns = codes.shape[3], inner = codes.shape[1];
+    if (live_rows_.empty() && scales.shape[2] <= ceil_div(rows, call_.block_rows)) return;
+    const bool share = !live_rows_.empty() && inner * rows * columns > Tiling::kTaskItems;
+    parallel_for(codes.shape[0] * inner, share ? workers_.size() : 1, [&](int64_t matrix, int) {
+      const int64_t a = matrix / inner, b = matrix % inner, live = live_rows(b);
+      for (int64_t row = live; row < rows; ++row)
+        zero<char>(codes.at(a, b, row), codes.stride[3], columns);
+      for (int64_t column = 0; live < scales.shape[2] && column < scales.shape[3]; ++column) {
+        zero<float>(scales.at(a, b, live) + column * scales.stride[3], scales.stride[2],
+                    scales.shape[2] - live);
+      }
+    });
+  }
+
+  template <class T>
+  static void zero(char* first, int64_t stride, int64_t count) {
+    if (stride == sizeof(T)) {
+      std::memset(first, 0, count * sizeof(T));
+    } else {
+      for (int64_t i = 0; i < count; ++i) std::memset(first + i * stride, 0, sizeof(T));
+    }
+  }
+
+  const Kernels& kernels_;
+  const QuantiseCall& call_;
+  const Tiling tiling_;
+  const std::vector<int64_t> group_ends_;
+  std::vector<int64_t> live_rows_;
+  std::vector<Worker> workers_;
+};
+
+}  // namespace
+
+void quantise(const Kernels& kernels, const QuantiseCall& call, int threads) {
+  Quantiser(kernels, call, threads).run();
+}
+
+}  // namespace npu_ops
