@@ -45,12 +45,12 @@ def test_random_blocks_shapes_and_strides(backend, seed):
     ("shape", "rows", "columns"),
     [
         ((300, 1100), 128, 128),
-        ((520, 600), 512, 256),
+        ((520, 2400), 512, 256),
         ((3, 20000), 1, 192),
         ((2, 9, 7), 1, 1),
-        ((2, 700_000), 1, 300_000),  # from here on, a block spans several tiles
-        ((1100, 700), 600, 500),
-        ((2, 5000, 130), 3000, 2),
+        ((1, 2_500_000), 1, 1_100_000),  # from here on, a block spans several tiles
+        ((1300, 1200), 1100, 1000),
+        ((2, 9500, 130), 9000, 2),
     ],
 )
 def test_large_shapes_on_several_threads(backend, shape, rows, columns):

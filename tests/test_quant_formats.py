@@ -51,6 +51,21 @@ def test_per_token_on_every_input(backend, dtype, options):
     assert_same(actual, oracle.per_token(x, 128, *options))
 
 
+@pytest.mark.parametrize("name", CODES)
+def test_quotients_within_two_last_places_of_a_tie(backend, name):
+    # The kernels reach the quotient through a reciprocal; it must still be a true division's.
+    torch.manual_seed(0)
+    peaks = (1 + torch.rand(600, 1)) * 2.0 ** torch.randint(-140, 127, (600, 1))
+    table = np.unique(oracle.values(name)[:128])
+    table = torch.from_numpy(table[np.isfinite(table)])
+    ties = ((table[:-1] + table[1:]) / 2 / table[-1] * peaks).float().view(torch.int32)
+    near = [(ties + places).clamp(min=0).view(torch.float32) for places in range(-2, 3)]
+    x = torch.cat([*near, peaks], 1)
+    actual = npu_dynamic_block_quant(x, dst_type=CODES[name], col_block_size=1024)
+    assert_same(actual, oracle.block_quant(x, 1, 1024, name))
+    assert_same(per_token_quant(x, 1024), oracle.per_token(x, 1024))
+
+
 def test_e4m3_ties_and_signed_zero(backend):
     values = torch.tensor([17, 19, 2**-10, 3 * 2**-10, -(2**-11), 465, -torch.inf, -torch.nan])
     codes = convert(values, dst_type=torch.float8_e4m3fn)

@@ -68,16 +68,18 @@ struct BlockTile {
   int64_t rows, columns, block_rows, block_columns;
 };
 
-// A block's largest finite size.
-struct Peak {
-  float size;
-  bool all_finite;
+struct ScaleRule {
+  bool fastdeploy;                  // or else Ascend's
+  float largest_code, ceiling;      // for Ascend's
+  bool fine_grained, power_of_two;  // for FastDeploy's, whose codes are e4m3
 };
 
-// A block's codes are round(x * factor / divisor).
-struct Ratio {
-  float factor, divisor;
-  bool may_overflow;  // or be NaN
+// Each is [block row][block column] for one tile, padded to a multiple of kMaxLanes.
+struct BlockArrays {
+  float* peaks;  // the largest finite size, negated if the block holds NaN or infinity
+  float* scales;
+  float *factors, *divisors;  // a code is round(x * factor / divisor)
+  float* reciprocals;         // of the divisors; 0 marks a block that needs care
 };
 
 struct CodeTile {
@@ -105,9 +107,10 @@ struct Kernels {
                        int32_t* positions);
   int64_t (*count_above)(const int32_t* ranks, int64_t count, int32_t bar);
 
-  // Peaks and ratios are [block row][block column].
-  void (*measure_blocks)(const BlockTile&, Peak* peaks);
-  void (*encode_blocks)(const BlockTile&, const Ratio* ratios, const CodeTile& out);
+  // Quantisation's three steps: the peaks; the other arrays; the codes.
+  void (*measure_blocks)(const BlockTile&, float* peaks);
+  void (*scale_blocks)(const ScaleRule&, const BlockArrays&, int64_t count);
+  void (*encode_blocks)(const BlockTile&, const ScaleRule&, const BlockArrays&, const CodeTile&);
   void (*decode_row)(const CodeRow&, DType dtype, char* out);
 };
 

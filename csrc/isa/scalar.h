@@ -8,6 +8,7 @@ namespace npu_ops {
 namespace {
 
 constexpr int kRegisters = 16;
+constexpr bool kFusedIsFast = false;
 constexpr int kFloatKeyVectors = 2;
 
 NPU_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) {

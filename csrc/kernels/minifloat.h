@@ -1,4 +1,4 @@
-// Conversions between fp32 and the narrow formats. Encoders take sizes: the caller adds the sign.
+// Conversions between fp32 and the narrow formats.
 #pragma once
 
 #include "kernels/vector.h"
@@ -10,12 +10,12 @@ namespace {
 template <int MantissaBits, int LeastExponent>
 struct Minifloat {
   // Rounds to nearest even, subnormals included, and leaves code + kOffset in the low bits. The
-  // size is added to a number whose last place is the format's step, and whose low bits already
-  // hold the exponent.
+  // size is added to a power of two whose last place is the format's step.
   static NPU_OPS_INLINE U32 round(F32 size) {
-    const I32 exponent = larger((I32)size >> 23, splat(int32_t{LeastExponent}));
-    const U32 base = (U32)exponent << 23 | (U32)exponent << MantissaBits;
-    return (U32)add_product((F32)base, size, splat(1.0f / (1 << (23 - MantissaBits))));
+    constexpr int kDropped = 23 - MantissaBits;
+    const I32 power = larger((I32)size & 0x7f800000, splat(int32_t{LeastExponent << 23}));
+    const U32 sum = (U32)add_product((F32)power, size, splat(1.0f / (1 << kDropped)));
+    return sum + (sum >> kDropped);
   }
   static constexpr uint16_t kOffset = LeastExponent << MantissaBits & 0xffff;
 };
@@ -23,6 +23,7 @@ struct Minifloat {
 template <int MantissaBits, int LeastExponent>
 struct Float8Code : Minifloat<MantissaBits, LeastExponent> {
   static constexpr uint16_t kNaN = 0x7f;
+  static constexpr bool kRoundsSizes = true;
 
   // `signs` has each sign in its top bit. Only the low bytes of the result count.
   static NPU_OPS_INLINE U16 with_sign(U16 rounded, U16 signs) {
@@ -58,12 +59,10 @@ struct E5M2Code : Float8Code<2, 127 - 14> {
 struct Int8Code {
   static constexpr float kLargest = 127;
   static constexpr uint16_t kNaN = 0;
+  static constexpr bool kRoundsSizes = false;
 
-  static NPU_OPS_INLINE U32 round(F32 size) { return (U32)(size + 0x1p23f); }
-  static NPU_OPS_INLINE U16 with_sign(U16 rounded, U16 signs) {
-    const U16 negative = (U16)((I16)signs >> 15);
-    return (rounded ^ negative) - negative;
-  }
+  static NPU_OPS_INLINE U32 round(F32 value) { return (U32)(value + 0x1.8p23f); }
+  static NPU_OPS_INLINE U16 with_sign(U16 rounded, U16) { return rounded; }
   static NPU_OPS_INLINE F32 value(I32 code) { return __builtin_convertvector(code, F32); }
 };
 

@@ -2,9 +2,11 @@
 // them.
 #pragma once
 
-#include "kernels/dequantise.h"
+#include "kernels/decode.h"
+#include "kernels/encode.h"
 #include "kernels/limit.h"
-#include "kernels/quantise.h"
+#include "kernels/measure.h"
+#include "kernels/scale_rule.h"
 #include "kernels/score.h"
 #include "kernels/select.h"
 #include "kernels/widen.h"
@@ -39,6 +41,7 @@ constexpr Kernels make_kernels(const Scorer& int8) {
           shortlist,
           count_above,
           measure_blocks,
+          scale_blocks,
           encode_blocks,
           decode_row};
 }

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/huge_pages.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/tiling.h"
@@ -40,6 +41,7 @@ void decode_tile(const Kernels& kernels, const DequantiseCall& call, const TileP
 }  // namespace
 
 void dequantise(const Kernels& kernels, const DequantiseCall& call, int threads) {
+  prefer_huge_pages(call.out);
   const Tiling tiling(call.codes, 1, call.block_columns);
   std::vector<Worker> workers(threads);
   parallel_for(tiling.tasks(), threads, [&](int64_t task, int worker) {

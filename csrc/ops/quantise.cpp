@@ -1,8 +1,10 @@
 #include "ops/quantise.h"
 
+#include <cmath>
 #include <mutex>
 #include <vector>
 
+#include "core/huge_pages.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 #include "ops/tiling.h"
@@ -23,6 +25,11 @@ std::vector<int64_t> checked_group_ends(const QuantiseCall& call) {
   return ends;
 }
 
+float merged_peak(float a, float b) {
+  const float size = std::max(std::abs(a), std::abs(b));
+  return std::signbit(a) || std::signbit(b) ? -size : size;
+}
+
 class Quantiser {
  public:
   Quantiser(const Kernels& kernels, const QuantiseCall& call, int threads)
@@ -37,50 +44,55 @@ class Quantiser {
   }
 
   void run() {
+    prefer_huge_pages(call_.codes);
     zero_unused();
     if (call_.per_tensor || tiling_.splits_blocks()) {
       run_in_two_sweeps();
       return;
     }
     for_each_tile([&](const TilePlace& place, const BlockTile& tile, Worker& worker) {
-      Peak* const peaks = worker.peaks.reserve(blocks_in(place));
-      kernels_.measure_blocks(tile, peaks);
-      encode(place, tile, peaks, worker);
+      const BlockArrays blocks = worker.block_arrays(blocks_in(place));
+      kernels_.measure_blocks(tile, blocks.peaks);
+      encode(place, tile, blocks, worker);
     });
   }
 
  private:
   struct alignas(64) Worker {
-    Scratch<float> staged, smooth;
-    Scratch<Peak> peaks;
-    Scratch<Ratio> ratios;
+    Scratch<float> staged, smooth, per_block;
     Scratch<char> codes;
+
+    BlockArrays block_arrays(int64_t blocks) {
+      const int64_t each = ceil_div(blocks, kMaxLanes) * kMaxLanes;
+      float* const first = per_block.reserve(5 * each);
+      return {first, first + each, first + 2 * each, first + 3 * each, first + 4 * each};
+    }
   };
 
   // Where a scale depends on several tiles, all are measured before any is encoded.
   void run_in_two_sweeps() {
     const int64_t* const shape = call_.scales.shape;
-    std::vector<Peak> shared(shape[0] * shape[1] * shape[2] * shape[3], Peak{0, true});
-    const auto shared_peak = [&](const TilePlace& place, int64_t row, int64_t column) -> Peak& {
+    std::vector<float> shared(shape[0] * shape[1] * shape[2] * shape[3]);
+    const auto shared_peak = [&](const TilePlace& place, int64_t row, int64_t column) -> float& {
       if (call_.per_tensor) return shared[0];
       return shared[((place.a * shape[1] + place.b) * shape[2] + row) * shape[3] + column];
     };
     std::mutex mutex;
     for_each_tile([&](const TilePlace& place, const BlockTile& tile, Worker& worker) {
-      Peak* const peaks = worker.peaks.reserve(blocks_in(place));
-      kernels_.measure_blocks(tile, peaks);
+      const BlockArrays blocks = worker.block_arrays(blocks_in(place));
+      kernels_.measure_blocks(tile, blocks.peaks);
       const std::lock_guard lock(mutex);
       for_each_block(place, [&](int64_t index, int64_t row, int64_t column) {
-        Peak& peak = shared_peak(place, row, column);
-        peak = {std::max(peak.size, peaks[index].size), peak.all_finite && peaks[index].all_finite};
+        float& peak = shared_peak(place, row, column);
+        peak = merged_peak(peak, blocks.peaks[index]);
       });
     });
     for_each_tile([&](const TilePlace& place, const BlockTile& tile, Worker& worker) {
-      Peak* const peaks = worker.peaks.reserve(blocks_in(place));
+      const BlockArrays blocks = worker.block_arrays(blocks_in(place));
       for_each_block(place, [&](int64_t index, int64_t row, int64_t column) {
-        peaks[index] = shared_peak(place, row, column);
+        blocks.peaks[index] = shared_peak(place, row, column);
       });
-      encode(place, tile, peaks, worker);
+      encode(place, tile, blocks, worker);
     });
   }
 
@@ -159,19 +171,19 @@ class Quantiser {
     }
   }
 
-  void encode(const TilePlace& place, const BlockTile& tile, const Peak* peaks,
+  void encode(const TilePlace& place, const BlockTile& tile, const BlockArrays& blocks,
               Worker& worker) const {
-    Ratio* const ratios = worker.ratios.reserve(blocks_in(place));
-    std::visit([&](const auto rule) { write_scales(rule, place, peaks, ratios); }, call_.rule);
+    kernels_.scale_blocks(call_.rule, blocks, blocks_in(place));
+    write_scales(place, blocks.scales);
 
     const Tensor& codes = call_.codes;
     char* const out = place.in(codes);
     if (codes.stride[3] == 1) {
-      kernels_.encode_blocks(tile, ratios, {out, codes.dtype, codes.stride[2]});
+      kernels_.encode_blocks(tile, call_.rule, blocks, {out, codes.dtype, codes.stride[2]});
       return;
     }
     char* staged = worker.codes.reserve(tile.rows * tile.columns);
-    kernels_.encode_blocks(tile, ratios, {staged, codes.dtype, tile.columns});
+    kernels_.encode_blocks(tile, call_.rule, blocks, {staged, codes.dtype, tile.columns});
     for (int64_t row = 0; row < tile.rows; ++row) {
       for (int64_t column = 0; column < tile.columns; ++column) {
         out[row * codes.stride[2] + column * codes.stride[3]] = *staged++;
@@ -179,22 +191,18 @@ class Quantiser {
     }
   }
 
-  template <class Rule>
-  void write_scales(Rule rule, const TilePlace& place, const Peak* peaks, Ratio* ratios) const {
-    // Of the tiles that share a scale, the first writes it.
-    const bool at_corner =
-        place.rows.first % call_.block_rows == 0 && place.columns.first % call_.block_columns == 0;
-    const bool writes = call_.per_tensor
-                            ? !(place.a | place.b | place.rows.first | place.columns.first)
-                            : at_corner;
-    char* const matrix = writes ? call_.scales.at(place.a, place.b) : nullptr;
-    const int64_t down = call_.per_tensor ? 0 : call_.scales.stride[2];
-    const int64_t across = call_.per_tensor ? 0 : call_.scales.stride[3];
-    for_each_block(place, [&](int64_t index, int64_t row, int64_t column) {
-      const Scaling scaling = rule(peaks[index]);
-      ratios[index] = scaling.ratio;
-      if (matrix) std::memcpy(matrix + row * down + column * across, &scaling.scale, sizeof(float));
-    });
+  // Of the tiles that share a scale, the first writes it.
+  void write_scales(const TilePlace& place, const float* scales) const {
+    const int64_t top = place.rows.first, left = place.columns.first;
+    if (call_.per_tensor) {
+      if (!(place.a | place.b | top | left)) std::memcpy(call_.scales.data, scales, sizeof(float));
+    } else if (top % call_.block_rows == 0 && left % call_.block_columns == 0) {
+      char* const matrix = call_.scales.at(place.a, place.b);
+      const int64_t down = call_.scales.stride[2], across = call_.scales.stride[3];
+      for_each_block(place, [=](int64_t index, int64_t row, int64_t column) {
+        std::memcpy(matrix + row * down + column * across, scales + index, sizeof(float));
+      });
+    }
   }
 
   void zero_unused() const {

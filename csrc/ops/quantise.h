@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/scale_rule.h"
+#include "isa/kernels.h"
 
 namespace npu_ops {
 

@@ -58,9 +58,9 @@ class Tiling {
         interleaved_(x.stride[1] < x.stride[2]),
         columns_(x.shape[3], block_columns,
                  std::clamp<int64_t>(kTallTileItems / block_rows, 128, kTileItems),
-                 block_rows * block_columns > kLargestWholeBlock),
+                 block_rows * block_columns > kTallTileItems),
         rows_(x.shape[2], block_rows, std::max<int64_t>(1, kTileItems / columns_.longest()),
-              block_rows * columns_.longest() > kLargestWholeBlock) {}
+              block_rows * columns_.longest() > kTallTileItems) {}
 
   int64_t count() const { return matrices_ * inner_matrices_ * rows_.count() * columns_.count(); }
   int64_t tasks() const { return ceil_div(count(), tiles_per_task()); }
@@ -85,9 +85,8 @@ class Tiling {
   }
 
  private:
-  // A tile fits L1. One of tall blocks fits L2 instead, so that its rows are long enough to stream.
-  static constexpr int64_t kTileItems = 1 << 13, kTallTileItems = 1 << 16;
-  static constexpr int64_t kLargestWholeBlock = 1 << 18;
+  // A tile fits L1. One of tall blocks may need L2 or L3: short rows would stream too slowly.
+  static constexpr int64_t kTileItems = 1 << 13, kTallTileItems = 1 << 20;
 
   int64_t tiles_per_task() const {
     return ceil_div(kTaskItems, rows_.longest() * columns_.longest());

@@ -62,13 +62,14 @@ void run_quantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
 void run_ascend_quantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
                          const Options& options, int threads) {
   const auto [largest_code, ceiling] = exactly<2>(options.reals);
-  const AscendRule rule{static_cast<float>(largest_code), static_cast<float>(ceiling)};
+  const ScaleRule rule{false, static_cast<float>(largest_code), static_cast<float>(ceiling), false,
+                       false};
   run_quantise(kernels, tensors, options, rule, threads);
 }
 
 void run_fastdeploy_quantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
                              const Options& options, int threads) {
-  const FastDeployRule rule{options.integers.at(3) != 0, options.integers.at(4) != 0};
+  const ScaleRule rule{true, 0, 0, options.integers.at(3) != 0, options.integers.at(4) != 0};
   run_quantise(kernels, tensors, options, rule, threads);
 }
 

@@ -18,8 +18,10 @@ int main(int argc, char** argv) {
     uint32_t seed = 0;
     try {
       check_float_codes(*isa.kernels, checked.back() == "avx512_bf16");
+      check_every_half(*isa.kernels, *sets.back().kernels);
       for (; seed < kSeeds; ++seed) {
         check_indexer(*isa.kernels, *sets.back().kernels, seed);
+        check_quantise(*isa.kernels, *sets.back().kernels, seed);
         check_topk(*isa.kernels, seed);
       }
     } catch (const std::exception& error) {

@@ -21,6 +21,8 @@ Format format_of(DType dtype) {
   switch (dtype) {
     case DType::kFloat8:
       return {4, 3};
+    case DType::kFloat8E5M2:
+      return {5, 2};
     case DType::kBFloat16:
       return {8, 7};
     case DType::kFloat16:

@@ -18,6 +18,8 @@ using npu_ops::Tensor;
 // Each throws std::runtime_error on a wrong result.
 void check_indexer(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_float_codes(const Kernels& kernels, bool flushes_bfloat16);
+void check_quantise(const Kernels& kernels, const Kernels& portable, uint32_t seed);
+void check_every_half(const Kernels& kernels, const Kernels& portable);
 void check_topk(const Kernels& kernels, uint32_t seed);
 
 void require(bool holds, const char* what);
@@ -52,6 +54,7 @@ class Owned : public Tensor {
   void fill_exact(Random& random);
   // Floats of either sign with full mantissas, around 1 in size.
   void fill_factors(Random& random);
+  const std::vector<char>& bytes() const { return bytes_; }
   double value(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
     return value_at(at(i, j, k) + l * stride[3], dtype);
   }

@@ -10,6 +10,7 @@ namespace npu_ops {
 namespace {
 
 constexpr int kRegisters = 16;
+constexpr bool kFusedIsFast = true;
 constexpr int kFloatKeyVectors = 3;
 
 NPU_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

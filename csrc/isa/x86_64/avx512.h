@@ -14,6 +14,7 @@ namespace npu_ops {
 namespace {
 
 constexpr int kRegisters = 32;
+constexpr bool kFusedIsFast = true;
 constexpr int kFloatKeyVectors = 3;  // a fourth would fill a 32 KiB L1 at 128 channels
 
 NPU_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

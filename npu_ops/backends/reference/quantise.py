@@ -98,5 +98,7 @@ def quantise(call: QuantiseCall) -> None:
 
 @torch.no_grad()
 def dequantise(call: DequantiseCall) -> None:
+    if call.codes.numel() == 0:
+        return
     values = hifloat8.decode(call.codes) if call.codes.dtype == HIFLOAT8 else call.codes.float()
     call.out.copy_(values * spread(call.scales.float(), call.block, values))
