@@ -2,7 +2,9 @@
 
 from npu_ops.dispatch import describe_backend
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
-from npu_ops.ops.block_quant import block_dequant, npu_dynamic_block_quant, npu_dynamic_quant
+from npu_ops.ops.block_dequant import block_dequant
+from npu_ops.ops.block_quant import npu_dynamic_block_quant
+from npu_ops.ops.dynamic_quant import npu_dynamic_quant
 from npu_ops.ops.fa_block_quant import fa_block_quant_preprocess
 from npu_ops.ops.indexer import lightning_indexer, lightning_indexer_scores
 from npu_ops.ops.indexer_configs import LightningIndexerConfigs

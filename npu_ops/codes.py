@@ -47,6 +47,18 @@ def as_number(dst_type: object) -> int:
     return number
 
 
+def largest_code(dtype: torch.dtype, dst_type_max: float) -> float:
+    """Return QMAX."""
+    format = FORMATS[dtype]
+    if dst_type_max == 0:
+        return format.largest
+    if dtype != HIFLOAT8:
+        checks.refuse("dst_type_max", f"0, since dst_type is {format.name}", dst_type_max)
+    if not 1 <= dst_type_max <= format.largest:
+        checks.refuse("dst_type_max", f"0, or 1 to {format.largest:g}", dst_type_max)
+    return dst_type_max
+
+
 def _refuse(dst_type: object) -> None:
     is_int4 = str(dst_type) in ("torch.quint4x2", "torch.int4", "16", "285")
     got = f"{dst_type}, which is int4 and is not supported" if is_int4 else dst_type

@@ -27,8 +27,8 @@ class Encoder {
         quotients[step] = divide<false>(values + byte);
         prefetch_lines(ahead, byte, kStepItems * Input::kItemBytes);
       }
-      if (step >= kLead)
-        write<false>(quotients[step - kLead], codes + (step - kLead) * kStepItems, kStepItems);
+      const int ready = step - kLead;
+      if (ready >= 0) write<false>(quotients[ready], codes + ready * kStepItems, kStepItems);
     }
   }
 
@@ -94,9 +94,11 @@ __attribute__((noinline)) void encode_unusual(const char* values, int64_t count,
                                               const BlockArrays& blocks, int64_t block, char* codes,
                                               uintptr_t ahead) {
   const Encoder<Input, Code, true> encoder(blocks, block);
-  if (blocks.reciprocals[block] == 0)
-    return encoder.template encode<true>(values, count, codes, ahead);
-  encoder.template encode<false>(values, count, codes, ahead);
+  if (blocks.reciprocals[block] == 0) {
+    encoder.template encode<true>(values, count, codes, ahead);
+  } else {
+    encoder.template encode<false>(values, count, codes, ahead);
+  }
 }
 
 template <class Input, class Code, bool HasFactor>

@@ -7,23 +7,10 @@
 #include "core/huge_pages.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
-#include "ops/tiling.h"
+#include "ops/tile_reader.h"
 
 namespace npu_ops {
 namespace {
-
-std::vector<int64_t> checked_group_ends(const QuantiseCall& call) {
-  const int64_t rows = call.x.shape[0] * call.x.shape[1] * call.x.shape[2];
-  if (!call.smooth.given()) return {};
-  if (!call.group_ends.given()) return {rows};
-  std::vector<int64_t> ends(call.group_ends.shape[0]);
-  for (size_t group = 0; group < ends.size(); ++group) ends[group] = call.group_ends.integer(group);
-  if (ends.empty() || ends.front() < 0 || ends.back() != rows ||
-      !std::is_sorted(ends.begin(), ends.end())) {
-    throw OutOfRange("the groups' ends do not rise to the number of rows");
-  }
-  return ends;
-}
 
 float merged_peak(float a, float b) {
   const float size = std::max(std::abs(a), std::abs(b));
@@ -36,7 +23,7 @@ class Quantiser {
       : kernels_(kernels),
         call_(call),
         tiling_(call.x, call.block_rows, call.block_columns),
-        group_ends_(checked_group_ends(call)),
+        reader_(kernels, call),
         workers_(threads) {
     for (int64_t b = 0; call.live_rows.given() && b < call.x.shape[1]; ++b) {
       live_rows_.push_back(std::clamp<int64_t>(call.live_rows.integer(b), 0, call.x.shape[2]));
@@ -59,7 +46,8 @@ class Quantiser {
 
  private:
   struct alignas(64) Worker {
-    Scratch<float> staged, smooth, per_block;
+    TileReader::Buffers input;
+    Scratch<float> per_block;
     Scratch<char> codes;
 
     BlockArrays block_arrays(int64_t blocks) {
@@ -128,47 +116,9 @@ class Quantiser {
         next = tiling_.place(std::min(index + 1, tiling_.count() - 1));
         place.rows.count = std::min(place.rows.count, live_rows(place.b) - place.rows.first);
         if (place.rows.count <= 0 || place.columns.count == 0) continue;
-        visit(place, read(place, next, workers_[worker]), workers_[worker]);
+        visit(place, reader_.read(place, next, workers_[worker].input), workers_[worker]);
       }
     });
-  }
-
-  // In place if it can be; strided or smoothed values are staged as fp32.
-  BlockTile read(const TilePlace& place, const TilePlace& next, Worker& worker) const {
-    const Tensor& x = call_.x;
-    const int64_t rows = place.rows.count, columns = place.columns.count;
-    BlockTile tile{place.in(x), next.in(x), x.dtype,          x.stride[2],
-                   rows,        columns,    call_.block_rows, call_.block_columns};
-    if (x.stride[3] == item_bytes(x.dtype) && !call_.smooth.given()) return tile;
-
-    float* const staged = worker.staged.reserve(rows * columns);
-    for (int64_t row = 0; row < rows; ++row) {
-      kernels_.widen(tile.values + row * x.stride[2], x.stride[3], x.dtype, columns,
-                     staged + row * columns);
-    }
-    if (call_.smooth.given()) smooth(place, staged, worker);
-    tile.values = tile.next_values = reinterpret_cast<const char*>(staged);
-    tile.dtype = DType::kFloat32;
-    tile.row_stride = columns * sizeof(float);
-    return tile;
-  }
-
-  void smooth(const TilePlace& place, float* staged, Worker& worker) const {
-    const Tensor& smooth = call_.smooth;
-    const int64_t columns = place.columns.count;
-    float* const factors = worker.smooth.reserve(columns);
-    const int64_t first =
-        (place.a * call_.x.shape[1] + place.b) * call_.x.shape[2] + place.rows.first;
-    for (int64_t row = first, end = first; row < first + place.rows.count;
-         ++row, staged += columns) {
-      if (row == end) {
-        const auto group = std::upper_bound(group_ends_.begin(), group_ends_.end(), row);
-        end = *group;
-        kernels_.widen(smooth.at(group - group_ends_.begin(), place.columns.first),
-                       smooth.stride[1], smooth.dtype, columns, factors);
-      }
-      for (int64_t column = 0; column < columns; ++column) staged[column] *= factors[column];
-    }
   }
 
   void encode(const TilePlace& place, const BlockTile& tile, const BlockArrays& blocks,
@@ -212,8 +162,9 @@ class Quantiser {
     const bool share = !live_rows_.empty() && inner * rows * columns > Tiling::kTaskItems;
     parallel_for(codes.shape[0] * inner, share ? workers_.size() : 1, [&](int64_t matrix, int) {
       const int64_t a = matrix / inner, b = matrix % inner, live = live_rows(b);
-      for (int64_t row = live; row < rows; ++row)
+      for (int64_t row = live; row < rows; ++row) {
         zero<char>(codes.at(a, b, row), codes.stride[3], columns);
+      }
       for (int64_t column = 0; live < scales.shape[2] && column < scales.shape[3]; ++column) {
         zero<float>(scales.at(a, b, live) + column * scales.stride[3], scales.stride[2],
                     scales.shape[2] - live);
@@ -233,7 +184,7 @@ class Quantiser {
   const Kernels& kernels_;
   const QuantiseCall& call_;
   const Tiling tiling_;
-  const std::vector<int64_t> group_ends_;
+  const TileReader reader_;
   std::vector<int64_t> live_rows_;
   std::vector<Worker> workers_;
 };

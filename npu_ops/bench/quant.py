@@ -122,16 +122,17 @@ def _masked(seconds: float) -> Iterator[Result]:
     experts, rows = 8, 500
     x = _values(experts, rows, _WIDTH)
     op = partial(npu_ops.masked_per_token_quant, x, fine_grained_range=False, backend="cpu")
-    out = op([0] * experts)
-    works = {
-        name: partial(op, torch.full((experts,), live), out=out)
-        for name, live in (("all", rows), ("10% of", rows // 10), ("no", 0))
-    }
-    times = best_times(works, seconds)
-    for name, time in times.items():
+    for suffix, out in (("", None), (", out=", op([0] * experts))):
+        works = {
+            name: partial(op, torch.full((experts,), live), out=out)
+            for name, live in (("all", rows), ("tenth", rows // 10), ("none", 0))
+        }
+        times = best_times(works, seconds)
         # With no rows live, the zero fill is all that is left.
-        figure = Figure("share_of_all_live", time / times["all"])
-        yield Result(f"fp8, 8 x 500 x 7168, {name} rows live, out=", [figure], time)
+        beyond_zero_fill = times["tenth"] - 0.9 * times["none"]
+        figure = Figure("share_of_all_live", beyond_zero_fill / times["all"], 0.2, 0.1)
+        work = f"fp8, 8 x 500 x 7168, a tenth live{suffix}"
+        yield Result(work, [figure], times["tenth"], "ours, all live", times["all"])
 
 
 def _dequant(seconds: float) -> Iterator[Result]:

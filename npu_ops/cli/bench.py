@@ -15,7 +15,7 @@ _FORMS = {
     "share_of_limit": "{:.1%}",
     "bytes_per_key": "{:.1f} B/key",
     "times_a_copy": "{:.2f}x a copy",
-    "share_of_all_live": "{:.2f} of the time with all rows live",
+    "share_of_all_live": "{:.2f} of the peer, less zero fill",
 }
 _BESIDE_A_LIMIT = ("share_of_limit", "times_a_copy")
 
