@@ -60,7 +60,9 @@ def test_large_shapes_on_several_threads(backend, shape, rows, columns):
     blocks = {"row_block_size": rows, "col_block_size": columns}
     y, scale = npu_dynamic_block_quant(x, dst_type=torch.float8_e4m3fn, **blocks)
     assert_same((y, scale), oracle.block_quant(x, rows, columns, "e4m3"))
-    restored = block_dequant(y, scale, **blocks)
+    transposed = npu_dynamic_block_quant(x.mT.contiguous().mT, dst_type=y.dtype, **blocks)
+    assert_same(transposed, (y.view(torch.uint8).numpy(), scale.numpy()))
+    restored = block_dequant(y.mT.contiguous().mT, scale, **blocks)
     torch.testing.assert_close(restored, x.float(), rtol=1 / 16, atol=2e-5, equal_nan=True)
 
 

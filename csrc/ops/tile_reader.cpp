@@ -29,15 +29,38 @@ BlockTile TileReader::read(const TilePlace& place, const TilePlace& next, Buffer
   if (x.stride[3] == item_bytes(x.dtype) && !call_.smooth.given()) return tile;
 
   float* const staged = buffers.staged.reserve(rows * columns);
-  for (int64_t row = 0; row < rows; ++row) {
-    kernels_.widen(tile.values + row * x.stride[2], x.stride[3], x.dtype, columns,
-                   staged + row * columns);
+  if (is_transposed(x)) {
+    stage_by_columns(tile, staged, buffers);
+  } else {
+    for (int64_t row = 0; row < rows; ++row) {
+      kernels_.widen(tile.values + row * x.stride[2], x.stride[3], x.dtype, columns,
+                     staged + row * columns);
+    }
   }
   if (call_.smooth.given()) smooth(place, staged, buffers);
   tile.values = tile.next_values = reinterpret_cast<const char*>(staged);
   tile.dtype = DType::kFloat32;
   tile.row_stride = columns * sizeof(float);
   return tile;
+}
+
+// A cache line's worth of columns at a time, so that both sides are read and written in whole
+// lines.
+void TileReader::stage_by_columns(const BlockTile& tile, float* staged, Buffers& buffers) const {
+  constexpr int64_t kBand = 16;
+  const int64_t rows = tile.rows, column_stride = call_.x.stride[3];
+  float* const band = buffers.band.reserve(std::min(kBand, tile.columns) * rows);
+  for (int64_t first = 0; first < tile.columns; first += kBand) {
+    const int64_t count = std::min(kBand, tile.columns - first);
+    for (int64_t i = 0; i < count; ++i) {
+      kernels_.widen(tile.values + (first + i) * column_stride, tile.row_stride, tile.dtype, rows,
+                     band + i * rows);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < count; ++i)
+        staged[row * tile.columns + first + i] = band[i * rows + row];
+    }
+  }
 }
 
 void TileReader::smooth(const TilePlace& place, float* staged, Buffers& buffers) const {

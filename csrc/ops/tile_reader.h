@@ -14,7 +14,7 @@ class TileReader {
  public:
   // One for each thread.
   struct Buffers {
-    Scratch<float> staged, smooth;
+    Scratch<float> staged, band, smooth;
   };
 
   // Throws OutOfRange for bad group ends.
@@ -23,6 +23,7 @@ class TileReader {
   BlockTile read(const TilePlace& place, const TilePlace& next, Buffers& buffers) const;
 
  private:
+  void stage_by_columns(const BlockTile& tile, float* staged, Buffers& buffers) const;
   void smooth(const TilePlace& place, float* staged, Buffers& buffers) const;
 
   const Kernels& kernels_;

@@ -46,6 +46,8 @@ struct TilePlace {
   }
 };
 
+inline bool is_transposed(const Tensor& x) { return x.shape[2] > 1 && x.stride[2] < x.stride[3]; }
+
 class Tiling {
  public:
   // Below this, waking a thread costs more than it saves.
@@ -59,7 +61,7 @@ class Tiling {
         columns_(x.shape[3], block_columns,
                  std::clamp<int64_t>(kTallTileItems / block_rows, 128, kTileItems),
                  block_rows * block_columns > kTallTileItems),
-        rows_(x.shape[2], block_rows, std::max<int64_t>(1, kTileItems / columns_.longest()),
+        rows_(x.shape[2], block_rows, wanted_rows(x, columns_.longest()),
               block_rows * columns_.longest() > kTallTileItems) {}
 
   int64_t count() const { return matrices_ * inner_matrices_ * rows_.count() * columns_.count(); }
@@ -87,6 +89,12 @@ class Tiling {
  private:
   // A tile fits L1. One of tall blocks may need L2 or L3: short rows would stream too slowly.
   static constexpr int64_t kTileItems = 1 << 13, kTallTileItems = 1 << 20;
+
+  // A transposed tile takes a cache line of each column, or the next tile would fetch it again.
+  static int64_t wanted_rows(const Tensor& x, int64_t columns) {
+    const int64_t least = is_transposed(x) ? std::min<int64_t>(64, kTallTileItems / columns) : 1;
+    return std::max({int64_t{1}, least, kTileItems / columns});
+  }
 
   int64_t tiles_per_task() const {
     return ceil_div(kTaskItems, rows_.longest() * columns_.longest());

@@ -94,6 +94,11 @@ void check_quantise(const Kernels& kernels, const Kernels& portable, uint32_t se
   const bool ordinary = !random.one_in(3);  // or else any bits
   if (ordinary) x.fill_factors(random);
 
+  if (!huge && random.one_in(4)) {  // the same memory, read as a transposed matrix
+    x.stride[2] = item_bytes(dtype);
+    x.stride[3] = rows * x.stride[2];
+  }
+
   npu_ops::QuantiseCall call{};
   call.x = x;
   call.rule.fastdeploy = !huge && random.one_in(3);
