@@ -1,5 +1,8 @@
 """The benchmark's peers do the whole job, and its instruments work. No speed is asserted."""
 
+import contextlib
+import mmap
+
 import pytest
 import torch
 
@@ -36,6 +39,15 @@ def test_a_comparison_reports_a_peer_and_the_limit(isa):
     assert speedup.value == result.peer_seconds / result.seconds
     assert share.name == "share_of_limit"
     assert "chunks of 256" in result.peer
+
+
+def test_peak_bytes_is_not_rounded_up_to_huge_pages():
+    room = mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # a kernel may have none
+        room.madvise(mmap.MADV_HUGEPAGE)
+    assert (
+        timing.peak_bytes(lambda: room.__setitem__(slice(None, None, 2 << 20), bytes(32))) < 1 << 20
+    )
 
 
 def test_peak_bytes_sees_memory_that_was_freed_again():

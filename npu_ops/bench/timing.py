@@ -15,6 +15,7 @@ Work = Callable[[], object]
 # A contender repeats for this long before the next one's turn, so that it runs from warm caches.
 _TURN_SECONDS = 0.01
 _LEAST_TURNS = 3
+_SET_THP_DISABLE, _GET_THP_DISABLE = 41, 42  # for prctl
 
 
 def time_once(work: Work) -> float:
@@ -59,8 +60,14 @@ def peak_bytes(work: Work) -> int:
         [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return 1024 * int(kibibytes)
 
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
-    Path("/proc/self/clear_refs").write_text("5")  # lowers the mark to the present size
-    before = high_water_mark()
-    work()
-    return high_water_mark() - before
+    libc = ctypes.CDLL(None)
+    was_disabled = libc.prctl(_GET_THP_DISABLE, 0, 0, 0, 0)
+    libc.prctl(_SET_THP_DISABLE, 1, 0, 0, 0)  # huge pages would round each buffer up by megabytes
+    try:
+        libc.malloc_trim(0)  # or freed memory would be reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # lowers the mark to the present size
+        before = high_water_mark()
+        work()
+        return high_water_mark() - before
+    finally:
+        libc.prctl(_SET_THP_DISABLE, was_disabled, 0, 0, 0)
