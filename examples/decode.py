@@ -77,8 +77,7 @@ def select(step: dict[str, Any]) -> Tensor:
 
 
 def print_speed(step: dict[str, Any]) -> None:
-    rivals = {repr(method): peer for method, peer in peers.finalists(step, TOP_K).items()}
-    times = timing.best_times({"ours": partial(select, step), **rivals}, seconds=1)
+    times = timing.best_times({"ours": partial(select, step)} | peers.finalists(step, TOP_K), 1)
     ours, fastest = times.pop("ours"), min(times.values())
     print(f"\nThe last step, on {torch.get_num_threads()} threads:")
     print(f"  npu_ops                      {ours * 1e3:8.2f} ms")

@@ -2,15 +2,16 @@
 #pragma once
 
 #include "kernels/minifloat.h"
+#include "kernels/steps.h"
 
 namespace npu_ops {
 namespace {
 
 template <class Code, DType Out>
 void decode_as(const CodeRow row, char* out) {
-  constexpr int kItemBytes = Out == DType::kFloat32 ? 4 : 2;
+  constexpr int kItemBytes = item_bytes(Out);
   for (int64_t start = 0, block = 0; start < row.columns; start += row.block_columns, ++block) {
-    const int64_t end = lesser(start + row.block_columns, row.columns);
+    char* const values_out = out + start * kItemBytes;
     const F32 scale = splat(row.scales[block]);
     const auto step = [&](const char* codes, int64_t first, int64_t live) NPU_OPS_INLINE_LAMBDA {
       const F32 values[] = {Code::value(load_bytes(codes)) * scale,
@@ -18,21 +19,16 @@ void decode_as(const CodeRow row, char* out) {
       if constexpr (Out == DType::kFloat32) {
         const int64_t in_first = lesser(live, kLanes);
         const F32 a = values[0], b = values[1];
-        std::memcpy(out + first * kItemBytes, &a, in_first * kItemBytes);
-        std::memcpy(out + (first + in_first) * kItemBytes, &b, (live - in_first) * kItemBytes);
+        std::memcpy(values_out + first * kItemBytes, &a, in_first * kItemBytes);
+        std::memcpy(values_out + (first + in_first) * kItemBytes, &b,
+                    (live - in_first) * kItemBytes);
       } else {
         constexpr auto narrow = Out == DType::kFloat16 ? to_float16 : to_bfloat16;
         const U16 halves = low_halves(narrow(values[0]), narrow(values[1]));
-        std::memcpy(out + first * kItemBytes, &halves, live * kItemBytes);
+        std::memcpy(values_out + first * kItemBytes, &halves, live * kItemBytes);
       }
     };
-    int64_t next = start;
-    for (; next + 2 * kLanes <= end; next += 2 * kLanes) step(row.codes + next, next, 2 * kLanes);
-    if (next < end) {
-      char padded[2 * kLanes] = {};
-      std::memcpy(padded, row.codes + next, end - next);
-      step(padded, next, end - next);
-    }
+    for_each_step_of<1>(row.codes + start, lesser(row.block_columns, row.columns - start), step);
   }
 }
 

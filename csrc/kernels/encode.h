@@ -35,7 +35,7 @@ class Encoder {
   template <bool Careful>
   NPU_OPS_INLINE void encode(const char* values, int64_t count, char* codes,
                              uintptr_t ahead) const {
-    for_each_step_of<Input>(
+    for_each_step_of<Input::kItemBytes>(
         values, count, [&](const char* items, int64_t first, int64_t live) NPU_OPS_INLINE_LAMBDA {
           prefetch_lines(ahead + first * Input::kItemBytes, 0, kStepItems * Input::kItemBytes);
           write<Careful>(divide<Careful>(items), codes + first, live);

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "kernels/minifloat.h"
+#include "kernels/steps.h"
 
 namespace npu_ops {
 namespace {
 
-// Both passes take this many values at a time: one vector of 16-bit lanes.
-constexpr int kStepItems = 2 * kLanes;
 // The usual block's width, for which the loops are unrolled.
 constexpr int kUsualItems = 128, kUsualSteps = kUsualItems / kStepItems;
 
@@ -61,20 +60,6 @@ NPU_OPS_INLINE void with_input(DType dtype, Visit visit) {
   if (dtype == DType::kBFloat16) return visit(HalfInput<true>{});
   if (dtype == DType::kFloat16) return visit(HalfInput<false>{});
   return visit(FloatInput{});
-}
-
-// Calls step(items, first item, how many count). A last, short step is padded with zeros.
-template <class Input, class Visit>
-NPU_OPS_INLINE void for_each_step_of(const char* values, int64_t count, Visit step) {
-  int64_t next = 0;
-  for (; next + kStepItems <= count; next += kStepItems) {
-    step(values + next * Input::kItemBytes, next, kStepItems);
-  }
-  if (__builtin_expect(next < count, false)) {
-    char padded[kStepItems * Input::kItemBytes] = {};
-    std::memcpy(padded, values + next * Input::kItemBytes, (count - next) * Input::kItemBytes);
-    step(padded, next, count - next);
-  }
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ NPU_OPS_INLINE float peak_of(const char* values, int64_t row_stride, int64_t row
   using Bits = typename Input::Bits;
   Bits peak{};
   for (int64_t row = 0; row < rows; ++row) {
-    for_each_step_of<Input>(
+    for_each_step_of<Input::kItemBytes>(
         values + row * row_stride, columns,
         [&](const char* items, int64_t, int64_t) NPU_OPS_INLINE_LAMBDA {
           for (int byte = 0; byte < kStepItems * Input::kItemBytes; byte += kVectorBytes) {

@@ -60,13 +60,13 @@ def compare(
 ) -> Result:
     """Time `ours` beside the instruction limit and, unless `speedup` is None, the fastest peer."""
     finalists = {} if speedup is None else peers.finalists(inputs, TOP_K)
-    rivals = {repr(method): peer for method, peer in finalists.items()}
-    times = best_times({"ours": ours, "limit": _at_limit(inputs), **rivals}, seconds)
+    contenders: dict[object, Work] = {"ours": ours, "limit": _at_limit(inputs)}
+    times = best_times(contenders | finalists, seconds)
     of_limit = Figure("share_of_limit", times["limit"] / times["ours"], *share)
     if speedup is None:
         return Result(work, [of_limit], times["ours"])
-    fastest = min(finalists, key=lambda method: times[repr(method)])
-    peer_seconds = times[repr(fastest)]
+    fastest = min(finalists, key=times.__getitem__)
+    peer_seconds = times[fastest]
     figures = [Figure("speedup", peer_seconds / times["ours"], *speedup), of_limit]
     return Result(work, figures, times["ours"], str(fastest), peer_seconds)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops.bench.timing import best_of_turn, time_once
+from npu_ops.bench.timing import best_of_turn, best_times, time_once
 
 _KEY_CHUNKS = (512, 1024, 2048, 4096, 16384)
 _ROW_CHUNKS = (4, 16, 64)
@@ -154,6 +154,6 @@ def finalists(inputs: dict[str, Any], top_k: int) -> dict[Method, Peer]:
     peers = {method: make_peer(inputs, top_k, method) for method in methods}
 
     times = {method: time_once(peer) for method, peer in peers.items()}
-    for _ in range(3 if min(times.values()) < 0.2 else 0):  # short runs are noisy, and cheap
-        times = {method: min(times[method], best_of_turn(peers[method])) for method in peers}
+    if min(times.values()) < 0.2:  # short runs are noisy, and cheap
+        times = best_times(peers, seconds=0)
     return {method: peers[method] for method in sorted(times, key=times.__getitem__)[:_FINALISTS]}

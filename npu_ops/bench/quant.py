@@ -13,8 +13,7 @@ from torch import Tensor
 import npu_ops
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.timing import Work, best_times
-
-Pair = tuple[Tensor, Tensor]
+from npu_ops.ops.quant_inputs import Pair
 
 _ROWS, _WIDTH = 4096, 7168
 _FP8 = torch.float8_e4m3fn

@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Name = TypeVar("Name")
 
 # A contender repeats for this long before the next one's turn, so that it runs from warm caches.
 _TURN_SECONDS = 0.01
@@ -32,7 +34,7 @@ def best_of_turn(work: Work) -> float:
     return best
 
 
-def best_times(contenders: Mapping[str, Work], seconds: float) -> dict[str, float]:
+def best_times(contenders: Mapping[Name, Work], seconds: float) -> dict[Name, float]:
     """Return each one's shortest time. They take turns, so a busy spell falls on all alike."""
     best = dict.fromkeys(contenders, math.inf)
     end, turns = time.perf_counter() + seconds, 0
