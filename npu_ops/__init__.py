@@ -7,6 +7,7 @@ from npu_ops.ops.block_quant import npu_dynamic_block_quant
 from npu_ops.ops.dynamic_quant import npu_dynamic_quant
 from npu_ops.ops.fa_block_quant import fa_block_quant_preprocess
 from npu_ops.ops.indexer import lightning_indexer, lightning_indexer_scores
+from npu_ops.ops.indexer_compute import lightning_indexer_decode_compute
 from npu_ops.ops.indexer_configs import LightningIndexerConfigs
 from npu_ops.ops.indexer_decode import lightning_indexer_decode
 from npu_ops.ops.per_token_quant import (
@@ -27,6 +28,7 @@ __all__ = [
     "fa_block_quant_preprocess",
     "lightning_indexer",
     "lightning_indexer_decode",
+    "lightning_indexer_decode_compute",
     "lightning_indexer_scores",
     "masked_per_token_quant",
     "npu_dynamic_block_quant",

@@ -7,7 +7,7 @@ import torch
 
 from npu_ops import checks
 from npu_ops.backends import ABSENT, BACKENDS
-from npu_ops.backends.interface import Backend, Call
+from npu_ops.backends.interface import Backend, Call, KernelMissing
 from npu_ops.errors import BackendUnavailable
 
 NAMES = (*BACKENDS, *ABSENT)
@@ -35,7 +35,8 @@ def why_not(name: str, op: str, device_type: str, call: Call | None = None) -> s
     kernel = backend.kernels.get(op)
     if kernel is None:
         return f"it has no {op} kernel"
-    if backend.device_type not in (None, device_type):
+    simulated = device_type == "cpu" and backend.simulator() is not None
+    if backend.device_type not in (None, device_type) and not simulated:
         return f"it takes {backend.device_type} tensors, not {device_type}"
     return None if call is None or kernel.refusal is None else kernel.refusal(call)
 
@@ -76,14 +77,18 @@ def run(op: str, call: Call, forced: str | None) -> object:
         if message not in _warned:
             _warned.add(message)
             warnings.warn(message, stacklevel=1)
-    return backend.kernels[op].run(call)
+    try:
+        return backend.kernels[op].run(call)
+    except KernelMissing:
+        return run(op, call, forced)
 
 
 def describe_backend(op: str, device: torch.device | str = "cpu") -> str:
     """Say, for people to read, which back end runs the op named `op` on `device`, and why."""
     op = checks.as_choice("op", op, OPS)
     try:
-        device_type = torch.device(device).type
+        # torch knows the name "npu" only once torch_npu is imported.
+        device_type = "npu" if str(device).partition(":")[0] == "npu" else torch.device(device).type
     except (RuntimeError, TypeError):
         checks.refuse("device", "a torch device", repr(device))
     backend, passed_over = choose(op, device_type, None)

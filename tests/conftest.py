@@ -3,6 +3,8 @@ import torch
 
 from npu_ops.backends.cpu.extension import USABLE_ISAS
 
+pytest_plugins = ["npu_ops.compat.pytest_plugin"]
+
 
 @pytest.fixture(autouse=True)
 def clean_settings(monkeypatch):

@@ -7,6 +7,7 @@ import oracle
 import torch
 
 import npu_ops
+from npu_ops.testing import assert_valid_selection
 
 DTYPES = [torch.int8, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32]
 LAYOUTS = ["BSND", "BNSD", "TND"]
@@ -146,6 +147,15 @@ def assert_matches_oracle(
         ):
             assert chosen == oracle.top(row, top_k, np.flatnonzero(sees), in_order)
             np.testing.assert_array_equal(values, np.append(row, -np.inf)[chosen])
+
+
+def assert_selects_as_oracle(
+    indices, requests, layout, *, causal=True, rounding="fp32", **tolerance
+):
+    """For back ends with their own rounding and ties."""
+    for request, rows in zip(requests, by_request(indices, requests, layout, -1), strict=True):
+        scores = torch.from_numpy(oracle.scores(request, causal, rounding))
+        assert_valid_selection(rows, scores, **tolerance)
 
 
 def is_exact(backend, dtype):

@@ -49,7 +49,7 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
 
 
 def test_bench_filters_by_op_and_prints_json(capsys):
-    assert main(["bench", "TopK", "--json", "--seconds", "0"]) == 0
+    assert main(["bench", "TopK", "--backend", "CPU", "--json", "--seconds", "0"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["machine"]["instruction set"] == USABLE_ISAS[0]
     assert {result["op"] for result in report["results"]} == {"topk"}

@@ -36,8 +36,7 @@ def test_the_keyword_beats_the_environment(monkeypatch):
 @pytest.mark.parametrize(
     ("scores", "name", "reason"),
     [
-        (SCORES, "torch_npu", "does not include it"),
-        (SCORES, "pypto", "does not include it"),
+        (SCORES, "torch_npu", "is not installed"),
         (SCORES, "triton", "does not include it"),
         (SCORES.double(), "cpu", "float64"),
     ],
@@ -111,6 +110,7 @@ def test_public_names():
         "describe_backend",
         "lightning_indexer",
         "lightning_indexer_decode",
+        "lightning_indexer_decode_compute",
         "lightning_indexer_scores",
         "fa_block_quant_preprocess",
         "masked_per_token_quant",

@@ -112,3 +112,9 @@ def test_run_script_lists_the_examples_when_given_another_name():
     done = subprocess.run([ROOT / "scripts" / "run.sh", "$(nope)"], capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr == "No example is named '$(nope)'. Choose from: decode real_text\n"
+
+
+def test_ascend_code_is_tested_on_a_cpu():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "examples/ascend_ci"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "5 passed" in done.stdout, done.stdout

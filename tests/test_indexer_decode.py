@@ -7,25 +7,16 @@ import pytest
 import torch
 from problems import random_requests, stored
 
-from npu_ops import LightningIndexerConfigs, ParametersInvalid, lightning_indexer_decode
-from npu_ops.testing import assert_valid_selection
+from npu_ops import LightningIndexerConfigs, ParametersInvalid, dispatch, lightning_indexer_decode
+from npu_ops.backends.calls import Tiling
+from npu_ops.testing import assert_valid_selection, decode_inputs
 
-NAMES = {
-    "idx_query": "query",
-    "idx_query_scale": "query_scale",
-    "idx_key_cache": "key",
-    "idx_key_scale": "key_scale",
-    "idx_weight": "weights",
-    "act_seq_key": "key_lens",
-    "block_table": "block_table",
-}
 ReLuType = enum.Enum("ReLuType", ["NO_RELU", "RELU"])
 
 
 def problem(key_lens=(20, 9), tokens=2, heads=4, width=32, page_size=8):
     requests = random_requests(key_lens, [tokens] * len(key_lens), heads, width, factors=torch.half)
-    arguments = stored(requests, "TND", page_size)
-    return requests, {name: arguments[ours] for name, ours in NAMES.items()}
+    return requests, decode_inputs(stored(requests, "TND", page_size))
 
 
 @pytest.mark.parametrize(
@@ -92,6 +83,34 @@ def test_tiling_never_changes_the_result(backend, configs):
     assert torch.equal(tiled, lightning_indexer_decode(**arguments))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_tiling_reaches_the_back_end(monkeypatch, compiled):
+    tilings, run = [], dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *call: tilings.append(call[1].tiling) or run(*call))
+    _, arguments = problem()
+    configs = LightningIndexerConfigs(
+        s1_tile=3, topk_tile=64, c2_tile=[1, 2, 3, 4, 5, 6], cube_l1_reuse_setting={-1: 2, 4: 8}
+    )
+
+    def decode(unroll_list):
+        return lightning_indexer_decode(
+            **arguments, unroll_list=unroll_list, configs=configs, backend="reference"
+        )
+
+    (torch.compile(decode, fullgraph=True, backend="aot_eager") if compiled else decode)([5, 2])
+    changed = {"c2_tile": (1, 2, 3, 4, 5, 6), "cube_l1_reuse_setting": ((-1, 2), (4, 8))}
+    assert tilings == [Tiling((5, 2), 3, 64, **changed)]
+
+
+def test_a_repeated_call_with_a_tiling_sees_new_values(backend):
+    _, arguments = problem()
+    tiling = {"unroll_list": [4, 1], "configs": LightningIndexerConfigs()}
+    for lengths in ([20, 9], [20, 9], [3, 8]):
+        arguments["act_seq_key"] = torch.tensor(lengths)
+        chosen = (lightning_indexer_decode(**arguments, **tiling) >= 0).sum((1, 2))
+        assert chosen[1::2].tolist() == lengths
+
+
 def extend(**param):
     return {"configs": LightningIndexerConfigs(extend_param=param)}
 
@@ -105,6 +124,14 @@ def extend(**param):
         ({"configs": {"s1_tile": 2}}, "configs: .*got dict"),
         ({"configs": LightningIndexerConfigs(s1_tile=0)}, "configs.s1_tile: .*got 0"),
         ({"configs": LightningIndexerConfigs(c2_tile=[64])}, r"configs.c2_tile: .*got \[64\]"),
+        (
+            {"configs": LightningIndexerConfigs(vec_nbuffer_setting={-2: 1})},
+            r"configs.vec_nbuffer_setting: .*got \{-2: 1}",
+        ),
+        (
+            {"configs": LightningIndexerConfigs(cube_l1_reuse_setting=4)},
+            "l1_reuse_setting: .*got 4",
+        ),
         ({"unroll_list": [4, -1]}, r"unroll_list: .*got \[4, -1\]"),
         ({"idx_query": torch.zeros(4, 4, 32)}, "idx_query: expected dtype torch.int8"),
         ({"idx_weight": torch.zeros(4, 4)}, "idx_weight: expected dtype torch.float16"),

@@ -86,6 +86,12 @@ class Signature {
       add(argument.ptr());  // there is one object for each dtype
     } else if (nb::isinstance<nb::str>(argument)) {
       add_text(nb::borrow<nb::str>(argument).c_str());
+    } else if (PyList_CheckExact(argument.ptr())) {
+      add('l');
+      add(nb::len(argument));
+      for (nb::handle item : nb::borrow<nb::list>(argument)) {
+        if (!PyLong_Check(item.ptr()) || !add_argument(item, extent)) return false;
+      }
     } else {
       return false;
     }

@@ -1,5 +1,6 @@
 """Each op's call, as every back end receives it."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,19 @@ class IndexerInputs(NamedTuple):
     ascend_rounding: bool
 
 
+@dataclass(frozen=True)  # PyPTO would turn a NamedTuple into a plain tuple
+class Tiling:
+    """How the PyPTO indexer cuts up its work; see LightningIndexerConfigs."""
+
+    unroll_list: tuple[int, ...] = (32, 8, 2, 1)
+    s1_tile: int = 2
+    topk_tile: int = 8192
+    c1_tile: tuple[int, ...] = (128, 128, 128, 128, 128, 128)
+    c2_tile: tuple[int, ...] = (16, 16, 128, 128, 128, 128)
+    cube_l1_reuse_setting: tuple[tuple[int, int], ...] = ((-1, 32),)
+    vec_nbuffer_setting: tuple[tuple[int, int], ...] = ((-1, 1),)
+
+
 class IndexerCall(NamedTuple):
     """Outputs are contiguous, with one row for each slot of the query, under any leading shape."""
 
@@ -26,6 +40,7 @@ class IndexerCall(NamedTuple):
     indices: Tensor | None  # [..., top_k]; None asks for every score
     scores: Tensor | None  # shaped like indices, or else [..., capacity]
     sorted: bool
+    tiling: Tiling = Tiling()
 
     @property
     def device(self) -> torch.device:

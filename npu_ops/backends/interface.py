@@ -16,8 +16,22 @@ class Call(Protocol):
         """Raise ParametersInvalid for a bad length, page id or index."""
 
 
+class Made:
+    """Results that a kernel allocated itself, in the order of the call's outputs and in any shape.
+
+    The op returns these instead, which saves a copy.
+    """
+
+    def __init__(self, *results: torch.Tensor) -> None:
+        self.results = results
+
+
+class KernelMissing(Exception):
+    """Found only on running it, with nothing written. From now on, its `refusal` says why."""
+
+
 class Kernel(NamedTuple):
-    # Fills the outputs. The cpu back end returns its launch, for replay; the others, None.
+    # Fills the outputs, or returns them as Made. The cpu back end returns its launch, for replay.
     run: Callable[[Any], object]
     # Why the kernel cannot take a call, or None.
     refusal: Callable[[Any], str | None] | None = None
@@ -34,3 +48,5 @@ class Backend(NamedTuple):
     detail: Callable[[], str]
     # Whether its kernels check values themselves, before writing.
     checks_values: bool = False
+    # What stands in for its device if it is forced on CPU tensors, or None if nothing can.
+    simulator: Callable[[], str | None] = lambda: None

@@ -2,7 +2,14 @@ from typing import Literal, NamedTuple
 
 
 class Figure(NamedTuple):
-    name: Literal["speedup", "share_of_limit", "bytes_per_key", "times_a_copy", "share_of_all_live"]
+    name: Literal[
+        "speedup",
+        "share_of_limit",
+        "bytes_per_key",
+        "times_a_copy",
+        "share_of_all_live",
+        "modelled_cycles",
+    ]
     value: float
     target: float | None = None
     aim: float | None = None

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 
+from npu_ops.backends import BACKENDS
 from npu_ops.bench import SUITES
 from npu_ops.cli import bench, check, info
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
@@ -23,9 +24,18 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m npu_ops")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, instruction sets and back ends")
-    commands.add_parser("check", help="compare every usable back end with the reference")
+    checking = commands.add_parser("check", help="compare every usable back end with the reference")
+    checking.add_argument(
+        "--backend",
+        type=str.lower,
+        choices=BACKENDS,
+        help="only this back end; pypto, with no device, then runs in its interpreter",
+    )
     timing = commands.add_parser("bench", help="time the ops beside PyTorch")
     timing.add_argument("op", nargs="?", type=str.lower, choices=SUITES, help="only this op")
+    timing.add_argument(
+        "--backend", type=str.lower, choices=bench.BACKENDS, help="only this back end"
+    )
     timing.add_argument("--json", action="store_true", help="print JSON instead of a table")
     timing.add_argument(
         "--seconds",
@@ -42,8 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "info":
             return info.run()
         if arguments.command == "check":
-            return check.run()
-        return bench.run(arguments.op, arguments.json, arguments.seconds)
-    except (ParametersInvalid, BackendUnavailable) as error:  # from an environment variable
+            return check.run(arguments.backend)
+        return bench.run(arguments.op, arguments.backend, arguments.json, arguments.seconds)
+    except (ParametersInvalid, BackendUnavailable) as error:  # from a setting
         print(f"error: {error}", file=sys.stderr)
         return 2

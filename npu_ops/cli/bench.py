@@ -2,22 +2,39 @@
 
 import json
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from npu_ops import dispatch
-from npu_ops.bench import SUITES
+from npu_ops.bench import SUITES, modelled, npu
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.timing import torch_threads
-from npu_ops.cli import info
+from npu_ops.cli import info, targets
 from npu_ops.cli.table import print_table
+from npu_ops.errors import BackendUnavailable
 
+BACKENDS = ("cpu", "torch_npu", "pypto")
 _FORMS = {
     "speedup": "{:.2f}x",
     "share_of_limit": "{:.1%}",
     "bytes_per_key": "{:.1f} B/key",
     "times_a_copy": "{:.2f}x a copy",
     "share_of_all_live": "{:.2f} of the peer, less zero fill",
+    "modelled_cycles": "{:,} modelled cycles",
 }
 _BESIDE_A_LIMIT = ("share_of_limit", "times_a_copy")
+
+
+class _Suite(NamedTuple):
+    op: str
+    backend: str
+    where: str
+    run: Callable[[], Iterator[Result]]
+
+    @property
+    def title(self) -> str:
+        return self.op if self.backend == "cpu" else f"{self.op} on {self.backend} ({self.where})"
 
 
 def _duration(seconds: float | None) -> str:
@@ -30,7 +47,7 @@ def _cell(figure: Figure) -> str:
     text = _FORMS[figure.name].format(figure.value)
     if figure.target is None:
         return text
-    target = f"{figure.target:.0%}" if figure.name == "share_of_limit" else f"{figure.target:g}"
+    target = f"{figure.target:.0%}" if figure.name == "share_of_limit" else f"{figure.target:,}"
     return f"{text} ({'' if figure.met else 'MISSES '}{target})"
 
 
@@ -41,28 +58,51 @@ def _row(result: Result) -> tuple[str, ...]:
     return result.work, _duration(result.seconds), peer, main, share
 
 
-def _as_json(op: str, result: Result) -> dict[str, object]:
+def _as_json(suite: _Suite, result: Result) -> dict[str, object]:
     figures = [figure._asdict() | {"met": figure.met} for figure in result.figures]
-    return {"op": op, **result._asdict(), "figures": figures}
+    labels = {"op": suite.op, "backend": suite.backend, "where": suite.where}
+    return {**labels, **result._asdict(), "figures": figures}
 
 
-def run(only: str | None, as_json: bool, seconds: float) -> int:
-    results: dict[str, list[Result]] = {op: [] for op in SUITES if only in (None, op)}
+def _suites(backend: str, seconds: float) -> Iterator[_Suite]:
+    if backend == "cpu":
+        dispatch.choose("topk", "cpu", "cpu")  # raises, with the reason, if the kernels are absent
+        for op, suite in SUITES.items():
+            yield _Suite(op, backend, "cpu", partial(suite, seconds))
+    elif dispatch.why_unusable(backend) is None:
+        if device := targets.device_for(backend, simulate=False):
+            for op in npu.CASES:
+                yield _Suite(op, backend, device, partial(npu.suite, op, backend, device, seconds))
+        if backend == "pypto":
+            for op, model in modelled.SUITES.items():
+                yield _Suite(op, backend, "cost model", model)
+
+
+def run(only_op: str | None, only_backend: str | None, as_json: bool, seconds: float) -> int:
+    backends = BACKENDS if only_backend is None else [only_backend]
+    suites = [each for backend in backends for each in _suites(backend, seconds)]
+    results: dict[_Suite, list[Result]] = {
+        each: [] for each in suites if only_op in (None, each.op)
+    }
+    if not results:
+        reason = (
+            dispatch.why_unusable(backends[0]) or "it has none without a device, or for this op"
+        )
+        raise BackendUnavailable(f"the {only_backend} back end cannot run a benchmark: {reason}")
     machine = info.machine()
     with torch_threads(1):
-        for op, found in results.items():
-            dispatch.choose(op, "cpu", "cpu")  # raises, with the reason, if the kernels are absent
-            for result in SUITES[op](seconds):
-                print(f"measured {op}: {result.work}", file=sys.stderr)
+        for suite, found in results.items():
+            for result in suite.run():
+                print(f"measured {suite.title}: {result.work}", file=sys.stderr)
                 found.append(result)
 
     if as_json:
-        rows = [_as_json(op, result) for op, found in results.items() for result in found]
+        rows = [_as_json(suite, result) for suite, found in results.items() for result in found]
         print(json.dumps({"machine": machine, "results": rows}, indent=2))
         return 0
     info.print_facts(machine)
     print("One thread unless stated. Targets are in brackets.")
-    for op, found in results.items():
-        print(f"\n{op}\n")
+    for suite, found in results.items():
+        print(f"\n{suite.title}\n")
         print_table(("work", "ours", "peer", "result", "beside the limit"), list(map(_row, found)))
     return 0

@@ -1,4 +1,4 @@
-"""Runs every op on every usable back end, and compares it with the reference."""
+"""Runs every op on every usable back end, and compares it with the reference on the CPU."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -6,42 +6,54 @@ from contextlib import AbstractContextManager, nullcontext
 from npu_ops import dispatch
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
-from npu_ops.cli.comparisons import CHECKS
+from npu_ops.cli import targets
+from npu_ops.cli.comparisons import CHECKS, Target
 from npu_ops.cli.table import print_table
+from npu_ops.errors import BackendUnavailable
 
 
-def _variants(backend: str) -> Iterator[tuple[str, AbstractContextManager[None]]]:
-    if backend == "cpu":
+def _variants(target: Target) -> Iterator[tuple[str, AbstractContextManager[None]]]:
+    name, device = target
+    if name == "cpu":
         for isa in extension.USABLE_ISAS:
             yield f"cpu ({isa})", extension.forced_isa(isa)
     else:
-        yield backend, nullcontext()
+        yield f"{name} ({BACKENDS[name].simulator() if device == 'cpu' else device})", nullcontext()
 
 
-def _outcome(op: str, backend: str, device: str) -> str:
-    try:
-        CHECKS[op](backend, device)
-    except Exception as error:  # one failure must not hide the other rows
-        return f"FAILED: {type(error).__name__}: " + " ".join(str(error).split())
-    return "ok"
+def _outcome(op: str, target: Target) -> str:
+    passed, refusals = 0, []
+    for compare in CHECKS[op]():
+        try:
+            compare(target)
+            passed += 1
+        except Exception as error:  # one failure must not hide the other rows
+            message = " ".join(str(error).split())
+            # Only the dispatcher's refusals are limits. A kernel that does not compile has failed.
+            if not isinstance(error, BackendUnavailable) or "back end cannot run" not in message:
+                return f"FAILED: {type(error).__name__}: {message}"
+            refusals.append(message)
+    if not passed:
+        return f"not run: {refusals[0]}"
+    return f"ok on {passed} cases; {len(refusals)} are outside its limits" if refusals else "ok"
 
 
-def run() -> int:
+def run(only: str | None) -> int:
     rows: list[tuple[str, str, str]] = []
     for name, backend in BACKENDS.items():
-        if backend.device_type is None:
-            continue  # the reference itself
+        if only not in (None, name):
+            continue
         if reason := backend.unusable():
             print(f"The {name} back end is not usable: {reason}")
-            continue
-        for label, forced in _variants(name):
-            with forced:
-                ops = (op for op in dispatch.OPS if op in backend.kernels)
-                rows += [(op, label, _outcome(op, name, backend.device_type)) for op in ops]
-    if not rows:
-        print("Only the reference is usable, so nothing was checked.")
-        return 1
-    print_table(("op", "back end", "against the reference"), rows)
-    failed = sum(outcome != "ok" for _, _, outcome in rows)
-    print(f"\n{len(rows) - failed} ok, {failed} failed")
-    return 1 if failed else 0
+        elif device := targets.device_for(name, simulate=only is not None):
+            for label, forced in _variants(target := Target(name, device)):
+                with forced:
+                    ops = (op for op in dispatch.OPS if op in backend.kernels)
+                    rows += [(op, label, _outcome(op, target)) for op in ops]
+        elif simulator := backend.simulator():
+            print(f"The {name} back end has no device; `--backend {name}` uses the {simulator}.")
+    if rows:
+        print_table(("op", "back end", "against the reference"), rows)
+    passed, failed = (sum(row[2].startswith(word) for row in rows) for word in ("ok", "FAILED"))
+    print(f"\n{passed} ok, {failed} failed" if passed or failed else "Nothing was checked.")
+    return 1 if failed or not passed else 0

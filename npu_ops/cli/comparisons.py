@@ -1,10 +1,11 @@
-"""For each op, a function of (back end, device) that raises if it and the reference differ."""
+"""For each op, its cases: functions that raise if a back end and the CPU reference differ."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import npu_ops
 from npu_ops import testing
@@ -15,102 +16,135 @@ from npu_ops.ops.indexer_inputs import DTYPES
 _KEY_LENS, _TOP_K = (2500, 0, 131), 256
 
 
-def _indexer_cases(device: str) -> Iterator[dict[str, Any]]:
-    """V3.2's shape on pages, and an odd one on dense keys, for each dtype and rounding."""
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    @property
+    def is_vendor(self) -> bool:
+        """The vendor's kernels have their own rounding and order, and no rule for NaN."""
+        return self.backend == "torch_npu"
+
+    def run(self, op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        def moved(value: Any) -> Any:
+            return value.to(self.device) if isinstance(value, Tensor) else value
+
+        options = {name: moved(value) for name, value in options.items()}
+        results = op(*map(moved, arguments), **options, backend=self.backend)
+        return results.cpu() if isinstance(results, Tensor) else [each.cpu() for each in results]
+
+
+Case = Callable[[Target], None]
+_REFERENCE = Target("reference", "cpu")
+
+
+def _indexer_inputs() -> Iterator[dict[str, Any]]:
+    """V3.2's shape on pages and on dense keys, and an odd one, for each dtype and rounding."""
     kinds = [(dtype, "fp32") for dtype in DTYPES] + [(torch.int8, "ascend")]
     for seed, (dtype, rounding) in enumerate(kinds):
-        shared: dict[str, Any] = {"dtype": dtype, "seed": seed, "device": device}
-        odd = {"heads": 5, "head_dim": 37, "layout": LAYOUTS[seed % 3], "page_size": None}
-        for options in (shared, shared | odd):
-            inputs = testing.indexer_inputs(_KEY_LENS, (2, 1, 3), **options)
+        dense = {"layout": LAYOUTS[seed % 3], "page_size": None}
+        shapes: list[dict[str, Any]] = [{}, dense, dense | {"heads": 5, "head_dim": 37}]
+        for shape in shapes:
+            inputs = testing.indexer_inputs(_KEY_LENS, (2, 1, 3), dtype=dtype, seed=seed, **shape)
             yield inputs | {"rounding": rounding}
 
 
-def _expected_scores(inputs: dict[str, Any]) -> torch.Tensor:
-    return npu_ops.lightning_indexer_scores(**inputs, backend="reference")
+def _assert_selection(indices: Tensor, inputs: dict[str, Any], target: Target) -> None:
+    scores = _REFERENCE.run(npu_ops.lightning_indexer_scores, **inputs)
+    if target.is_vendor:
+        testing.assert_valid_selection(indices, scores, sorted=False, rtol=1e-2)
+    else:
+        always_fp16 = target.backend == "pypto" and inputs["rounding"] == "fp32"
+        testing.assert_valid_selection(indices, scores, rtol=2e-3 if always_fp16 else 1e-4)
 
 
-def _check_indexer(backend: str, device: str) -> None:
-    for inputs in _indexer_cases(device):
-        indices = npu_ops.lightning_indexer(**inputs, top_k=_TOP_K, backend=backend)
-        testing.assert_valid_selection(indices, _expected_scores(inputs))
+def _check_indexer(inputs: dict[str, Any], target: Target) -> None:
+    _assert_selection(target.run(npu_ops.lightning_indexer, **inputs, top_k=_TOP_K), inputs, target)
 
 
-def _check_scores(backend: str, device: str) -> None:
-    for inputs in _indexer_cases(device):
-        scores = npu_ops.lightning_indexer_scores(**inputs, backend=backend)
-        testing.assert_scores_close(scores, _expected_scores(inputs))
+def _check_scores(inputs: dict[str, Any], target: Target) -> None:
+    op = npu_ops.lightning_indexer_scores
+    testing.assert_scores_close(target.run(op, **inputs), _REFERENCE.run(op, **inputs))
 
 
-def _check_decode(backend: str, device: str) -> None:
-    inputs = testing.indexer_inputs(_KEY_LENS, 2, layout="TND", device=device)
-    indices = npu_ops.lightning_indexer_decode(**testing.decode_inputs(inputs), backend=backend)
-    testing.assert_valid_selection(indices, _expected_scores(inputs | {"rounding": "ascend"}))
+def _check_decode(key_lens: tuple[int, ...], tokens: int, target: Target) -> None:
+    if target.backend == "cpu":  # long rows are for a device's tiles
+        key_lens = tuple(min(keys, _KEY_LENS[0]) for keys in key_lens)
+    inputs = testing.indexer_inputs(key_lens, tokens, layout="TND")
+    indices = target.run(npu_ops.lightning_indexer_decode, **testing.decode_inputs(inputs))
+    _assert_selection(indices, inputs | {"rounding": "ascend"}, target)
 
 
-def _check_topk(backend: str, device: str) -> None:
-    distinct = torch.randn(3, 20_000, generator=torch.Generator().manual_seed(0)).to(device)
-    lengths = torch.tensor([20_000, 0, 100], device=device)
+def _topk_cases() -> Iterator[Case]:
+    distinct = torch.randn(3, 20_000, generator=torch.Generator().manual_seed(0))
     for scores in (distinct, distinct.round(), distinct.log(), distinct.bfloat16()):
         for in_order in (True, False):
-            actual, expected = (
-                npu_ops.topk(scores, _TOP_K, lengths, sorted=in_order, backend=name)
-                for name in (backend, "reference")
-            )
-            if not torch.equal(actual, expected):
-                raise AssertionError(f"{int((actual != expected).sum())} positions differ")
+            arguments = scores, _TOP_K, torch.tensor([20_000, 0, 100])
+            yield partial(_check_equal, npu_ops.topk, arguments, {"sorted": in_order})
+
+
+def _dequant_cases() -> Iterator[Case]:
+    every_code = torch.arange(4 * 256).to(torch.uint8).view(4, 256)
+    scales = torch.randn(2, 3, generator=torch.Generator().manual_seed(0))
+    for code in _CODES:
+        for dtype in quant_inputs.DTYPES:
+            options = {"row_block_size": 3, "col_block_size": 100, "dtype": dtype}
+            arguments = every_code.view(code), scales
+            yield partial(_check_equal, npu_ops.block_dequant, arguments, options)
+
+
+def _check_equal(
+    op: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any], target: Target
+) -> None:
+    actual, expected = (each.run(op, *arguments, **options) for each in (target, _REFERENCE))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def _check_quantising(
     op: Callable[..., Any],
     shape: tuple[int, ...],
-    cases: list[dict[str, Any]],
-    backend: str,
-    device: str,
+    dtype: torch.dtype,
+    options: dict[str, Any],
+    target: Target,
 ) -> None:
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    values.view(-1)[:4] = torch.tensor([torch.nan, torch.inf, -0.0, 1e-30])
-    values[..., 1, :] = 0
-    for dtype in quant_inputs.DTYPES:
-        for options in cases:
-            x = values.to(device, dtype)
-            (codes, scales), expected = (
-                op(x, **options, backend=name) for name in (backend, "reference")
-            )
-            torch.testing.assert_close(
-                codes.view(torch.uint8), expected[0].view(torch.uint8), rtol=0, atol=0
-            )
-            torch.testing.assert_close(scales, expected[1], rtol=0, atol=0, equal_nan=True)
-
-
-def _check_dequant(backend: str, device: str) -> None:
-    every_code = torch.arange(4 * 256, device=device).to(torch.uint8).view(4, 256)
-    scales = torch.randn(2, 3, generator=torch.Generator().manual_seed(0)).to(device)
-    dequant = partial(npu_ops.block_dequant, row_block_size=3, col_block_size=100)
-    for code in _CODES:
-        for dtype in quant_inputs.DTYPES:
-            actual, expected = (
-                dequant(every_code.view(code), scales, dtype=dtype, backend=name)
-                for name in (backend, "reference")
-            )
-            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    x[..., 1, :] = 0
+    if not target.is_vendor:
+        x.view(-1)[:4] = torch.tensor([torch.nan, torch.inf, -0.0, 1e-30])
+    (codes, scales), expected = (
+        each.run(op, x.to(dtype), **options) for each in (target, _REFERENCE)
+    )
+    rtol = 1e-6 if target.is_vendor else 0
+    torch.testing.assert_close(scales, expected[1], rtol=rtol, atol=0, equal_nan=True)
+    # Neighbouring bytes are neighbouring values, except in hifloat8.
+    steps = (codes.view(torch.int8).int() - expected[0].view(torch.int8).int()).abs()
+    most_steps, most_share = (1, 0.01) if target.is_vendor else (0, 0)
+    if steps.max() > most_steps or steps.bool().float().mean() > most_share:
+        raise AssertionError(f"{int(steps.bool().sum())} codes differ, by up to {int(steps.max())}")
 
 
 def _quantising(
     op: Callable[..., Any], shape: tuple[int, ...], *cases: dict[str, Any]
-) -> dict[str, Callable[[str, str], None]]:
-    return {op.__name__: partial(_check_quantising, op, shape, list(cases))}
+) -> dict[str, Callable[[], Iterator[Case]]]:
+    def each_case() -> Iterator[Case]:
+        for dtype in quant_inputs.DTYPES:
+            yield from (partial(_check_quantising, op, shape, dtype, each) for each in cases)
+
+    return {op.__name__: each_case}
 
 
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _FORMATS = [{"dst_type": code} for code in _CODES]
 _RANGES = [{"fine_grained_range": False}, {"fine_grained_range": True}, {"use_ue8m0": True}]
+_DECODES = ((_KEY_LENS, 2), ((70_000, 1), 3))
 
-CHECKS: dict[str, Callable[[str, str], None]] = {
-    "lightning_indexer": _check_indexer,
-    "lightning_indexer_decode": _check_decode,
-    "lightning_indexer_scores": _check_scores,
-    "topk": _check_topk,
+CHECKS: dict[str, Callable[[], Iterator[Case]]] = {
+    "lightning_indexer": lambda: (partial(_check_indexer, each) for each in _indexer_inputs()),
+    "lightning_indexer_decode": lambda: (partial(_check_decode, *each) for each in _DECODES),
+    "lightning_indexer_scores": lambda: (
+        partial(_check_scores, each) for each in _indexer_inputs()
+    ),
+    "topk": _topk_cases,
     **_quantising(
         npu_ops.npu_dynamic_block_quant,
         (70, 300),
@@ -119,10 +153,14 @@ CHECKS: dict[str, Callable[[str, str], None]] = {
     ),
     **_quantising(npu_ops.npu_dynamic_quant, (2, 9, 300), *_FORMATS, {"quant_mode": "pertensor"}),
     **_quantising(
-        npu_ops.fa_block_quant_preprocess, (1, 130, 2, 72), *_FORMATS, {"layout": "BSND"}
+        npu_ops.fa_block_quant_preprocess,
+        (1, 130, 2, 72),
+        *_FORMATS,
+        {"layout": "BSND"},
+        {"block_size": 1, "dst_type": torch.int8},
     ),
     **_quantising(npu_ops.per_token_quant, (5, 500), *_RANGES),
     **_quantising(npu_ops.per_token_quant_padding, (5, 500), *_RANGES),
     **_quantising(npu_ops.masked_per_token_quant, (3, 5, 500), {"recv_expert_count": [5, 0, 2]}),
-    "block_dequant": _check_dequant,
+    "block_dequant": _dequant_cases,
 }

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 from pathlib import Path
 
 import numpy
@@ -11,6 +12,7 @@ import npu_ops
 from npu_ops import dispatch
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
+from npu_ops.cli import targets
 from npu_ops.cli.table import print_table
 
 
@@ -33,6 +35,9 @@ def machine() -> dict[str, str]:
     if extension.unusable() is None:
         facts["compiler"] = extension.native.compiler.strip()
         facts["instruction set"] = extension.isa_name()
+    if targets.npu_present():
+        facts["npu"] = vars(torch)["npu"].get_device_name()
+        facts["torch_npu"] = sys.modules["torch_npu"].__version__
     return facts
 
 
@@ -53,9 +58,13 @@ def run() -> int:
         else:
             backend = BACKENDS[name]
             takes = backend.device_type or "any device's"
-            backends.append((name, "yes", f"{backend.detail()}; takes {takes} tensors"))
+            why = f"{backend.detail()}; takes {takes} tensors"
+            if simulator := backend.simulator():
+                why += f", or if forced cpu ones, in the {simulator}"
+            backends.append((name, "yes", why))
     print_table(("back end", "usable", "why"), backends)
     print()
-    ops = [(op, npu_ops.describe_backend(op)) for op in dispatch.OPS]
-    print_table(("op", "back end for cpu tensors"), ops)
+    devices = ("cpu", "npu") if targets.npu_present() else ("cpu",)
+    ops = [(op, *(npu_ops.describe_backend(op, each) for each in devices)) for op in dispatch.OPS]
+    print_table(("op", *(f"back end for {each} tensors" for each in devices)), ops)
     return 0

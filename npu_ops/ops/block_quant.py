@@ -92,7 +92,7 @@ def _block_quant(
     rule = AscendRule(codes.largest_code(dtype, dst_type_max), min_scale)
     y, scale = outputs(x, (None, None), dtype, scale_shape(x, rows, columns))
     call = QuantiseCall(matrices(x), matrices(y), matrices(scale), block_in(x, rows, columns), rule)
-    run("npu_dynamic_block_quant", call, backend)
+    y, scale = library.filled(run("npu_dynamic_block_quant", call, backend), y, scale)
     return y, scale
 
 

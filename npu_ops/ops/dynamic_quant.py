@@ -98,7 +98,7 @@ def _dynamic_quant(
         smooth=smooth,
         group_ends=group_ends,
     )
-    run("npu_dynamic_quant", call, backend)
+    y, scale = library.filled(run("npu_dynamic_quant", call, backend), y, scale)
     return y, scale
 
 

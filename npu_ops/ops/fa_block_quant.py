@@ -97,7 +97,7 @@ def _preprocess(
     y, scale = outputs(x, (out_codes, out_scales), dtype, scale_shape(x, tokens, _CHANNELS))
     rule = AscendRule(codes.FORMATS[dtype].largest)
     call = QuantiseCall(x, y, scale, block_in(x, tokens, _CHANNELS), rule)
-    run("fa_block_quant_preprocess", call, backend)
+    y, scale = library.filled(run("fa_block_quant_preprocess", call, backend), y, scale)
     return library.deliver(y, out_codes), library.deliver(scale, out_scales)
 
 

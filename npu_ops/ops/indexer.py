@@ -147,7 +147,8 @@ def _select(run: Run, out: Tensor | None, out_scores: Tensor | None, *given: Any
     if return_scores:
         others = (out, *shared)
         scores = library.output("out_scores", out_scores, shape, torch.float32, query, others)
-    run("lightning_indexer", IndexerCall(inputs, indices, scores, sorted), backend)
+    ran = run("lightning_indexer", IndexerCall(inputs, indices, scores, sorted), backend)
+    [indices] = library.filled(ran, indices)
     indices = library.deliver(indices, out)
     return [indices] if scores is None else [indices, library.deliver(scores, out_scores)]
 

@@ -9,8 +9,8 @@ from npu_ops import checks, dispatch
 from npu_ops.backends.calls import IndexerCall, IndexerInputs
 from npu_ops.checks import Integers
 from npu_ops.layout import Batch, Placement, check_table
-from npu_ops.ops import library
-from npu_ops.ops.indexer_configs import check_tiling
+from npu_ops.ops import indexer_configs, library
+from npu_ops.ops.indexer_configs import Sizes
 from npu_ops.ops.indexer_inputs import check_limits
 from npu_ops.ops.library import Run
 
@@ -46,8 +46,8 @@ def lightning_indexer_decode(
         act_seq_key: [B]: each request's keys, its new tokens included.
         block_table: [B, pages]: each request's blocks, in order.
         topk_res: int32 [t, 1, selected_count]; if given, it receives the result.
-        unroll_list, configs: Ascend tiling, which never changes the result. `configs` is a
-            LightningIndexerConfigs or any object with its fields.
+        unroll_list, configs: Tiling for the pypto back end, which never changes the result.
+            `configs` is a LightningIndexerConfigs or any object with its fields.
         selected_count: The number of positions in each result row.
         backend: Forces a back end.
 
@@ -58,7 +58,6 @@ def lightning_indexer_decode(
         ParametersInvalid: For a bad argument, before anything is written.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    check_tiling(unroll_list, configs)
     arguments = (
         checks.as_tensor("idx_query", idx_query),
         checks.as_tensor("idx_query_scale", idx_query_scale),
@@ -69,6 +68,7 @@ def lightning_indexer_decode(
         checks.as_tensor("block_table", checks.as_integers("block_table", block_table, idx_query)),
         checks.as_count("selected_count", selected_count),
         dispatch.as_backend_name(backend),
+        *indexer_configs.for_schema(unroll_list, configs),
     )
     if topk_res is None:
         indices: Tensor = _op(*arguments)
@@ -89,6 +89,7 @@ def _decode(
     block_table: Tensor,
     top_k: int,
     backend: str | None,
+    *tiling: Sizes,
 ) -> Tensor:
     device = query.device
     checks.check_rank("idx_query", query, 3, "[t, N, D]")
@@ -126,14 +127,15 @@ def _decode(
     check_limits(inputs, "idx_query", "idx_key_cache")
     read = query, query_scale, key, key_scale, weights, key_lens, block_table
     indices = library.output("topk_res", out, (tokens, 1, top_k), torch.int32, query, read)
-    run("lightning_indexer_decode", IndexerCall(inputs, indices, None, sorted=True), backend)
+    call = IndexerCall(inputs, indices, None, True, indexer_configs.from_schema(*tiling))
+    [indices] = library.filled(run("lightning_indexer_decode", call, backend), indices)
     return library.deliver(indices, out)
 
 
 _ARGUMENTS = (
     "Tensor idx_query, Tensor idx_query_scale, Tensor idx_key_cache, Tensor idx_key_scale, "
     "Tensor idx_weight, Tensor act_seq_key, Tensor block_table, SymInt selected_count=2048, "
-    "str? backend=None"
+    f"str? backend=None, {indexer_configs.SCHEMA}"
 )
 _op = library.register("lightning_indexer_decode", _ARGUMENTS, "Tensor", _decode, outs=1)
 _into_op = library.register_into(

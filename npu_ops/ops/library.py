@@ -8,10 +8,10 @@ from torch import Tensor
 
 from npu_ops import checks, dispatch
 from npu_ops.backends.cpu.replay import MISS, Replays
-from npu_ops.backends.interface import Call
+from npu_ops.backends.interface import Call, Made
 
 # How an op's body has its outputs filled: dispatch.run, or nothing at all in the fake kernel.
-Run = Callable[[str, Call, str | None], None]
+Run = Callable[[str, Call, str | None], object]
 Op = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("npu_ops", "DEF")
@@ -49,12 +49,17 @@ def _define(schema: str, body: Callable[[Run, tuple[object, ...]], Any]) -> Op:
         results = replays.repeat(arguments)
         if results is MISS:
             launches: list[object] = []
-            results = body(lambda *call: launches.append(dispatch.run(*call)), arguments)
+
+            def run(op: str, call: Call, backend: str | None) -> object:
+                launches.append(dispatch.run(op, call, backend))
+                return launches[-1]
+
+            results = body(run, arguments)
             replays.record(arguments, launches, results)
         return results
 
     def fake_kernel(*given: object) -> Any:
-        return body(lambda *call: None, given + defaults[len(given) :])
+        return body(_run_nothing, given + defaults[len(given) :])
 
     def call(*arguments: object) -> Any:
         results = MISS if _observed() else replays.repeat(arguments)
@@ -65,6 +70,10 @@ def _define(schema: str, body: Callable[[Run, tuple[object, ...]], Any]) -> Op:
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake_kernel, lib=_LIBRARY)
     return call
+
+
+def _run_nothing(op: str, call: Call, backend: str | None) -> object:
+    return None
 
 
 def _observed() -> bool:
@@ -99,9 +108,17 @@ def output(
     return beside.new_empty(shape, dtype=dtype)
 
 
-def deliver(filled: Tensor, out: Tensor | None) -> Tensor:
+def filled(ran: object, *outputs: Tensor) -> tuple[Tensor, ...]:
+    """Return the outputs that `run` filled, or what it made in their place."""
+    if not isinstance(ran, Made):
+        return outputs
+    pairs = zip(ran.results, outputs, strict=True)
+    return tuple(made.reshape(output.shape).contiguous() for made, output in pairs)
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     """Finish what `output` began."""
-    return filled if out is None or out is filled else out.detach().copy_(filled)
+    return result if out is None or out is result else out.detach().copy_(result)
 
 
 def _check_no_repeats(name: str, out: Tensor) -> None:

@@ -1,5 +1,6 @@
 """HiFloat8: a sign, a prefix that gives the exponent's width, the exponent, then the mantissa."""
 
+import functools
 import math
 
 import torch
@@ -28,13 +29,21 @@ _VALUES = [*_SIZES, math.nan, *(-size for size in _SIZES[1:])]
 _RISING_CODES = sorted(range(128), key=_SIZES.__getitem__)[:-1]  # without infinity
 
 
+@functools.cache  # a copy to a device waits for it
+def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    values = torch.tensor(_VALUES, dtype=torch.float32, device="cpu")
+    rising = torch.tensor(_RISING_CODES, dtype=torch.uint8, device="cpu")
+    return values.to(device), rising.to(device)
+
+
 def decode(codes: Tensor) -> Tensor:
-    return torch.tensor(_VALUES, dtype=torch.float32, device=codes.device)[codes.long()]
+    values, _ = _tables(codes.device)
+    return values[codes.long()]
 
 
 def encode(values: Tensor) -> Tensor:
     """Round to nearest, ties away from zero, saturating. There is no negative zero."""
-    rising = torch.tensor(_RISING_CODES, dtype=torch.uint8, device=values.device)
+    _, rising = _tables(values.device)
     sizes = decode(rising)
     midpoints = (sizes[:-1] + sizes[1:]) / 2
     codes = rising[torch.bucketize(values.abs().contiguous(), midpoints, right=True)]

@@ -1,0 +1,101 @@
+"""Adapts an indexer call to the kernel."""
+
+import torch
+from torch import Tensor
+
+from npu_ops.backends import ascend
+from npu_ops.backends.calls import IndexerCall, Tiling
+from npu_ops.backends.pypto import launch
+from npu_ops.backends.pypto.launch import Launch
+from npu_ops.limits import Sizes, first_reason, why_not
+
+_HEADS, _WIDTHS, _PAGE_SIZES = Sizes(128, step=16), Sizes(256, step=32), Sizes(1024, step=16)
+_TOP_K = Sizes(2048)
+# Both are unrolled, so larger ones would take minutes to be refused by the compiler.
+_S1_TILES, _TOPK_TILES = Sizes(8), Sizes(16384)
+
+
+def why_not_shape(heads: int, width: int, page_size: int, k: int, tiling: Tiling) -> str | None:
+    return first_reason(
+        why_not("heads", heads, _HEADS),
+        why_not("channels a head", width, _WIDTHS),
+        why_not("keys a page", page_size, _PAGE_SIZES),
+        why_not("selected keys", k, _TOP_K),
+        why_not("configs.s1_tile", tiling.s1_tile, _S1_TILES),
+        why_not("configs.topk_tile", tiling.topk_tile, _TOPK_TILES),
+    )
+
+
+def refusal(call: IndexerCall) -> str | None:
+    if ascend.has_no_work(call):
+        return None
+    inputs, (_, _, heads, width) = call.inputs, call.inputs.query.shape
+    assert call.indices is not None
+    if inputs.query.dtype != torch.int8 or inputs.batch.keys.table is None:
+        return "it takes only paged int8 keys"
+    if not inputs.batch.causal:
+        return "it is always causal"
+    if max(inputs.key.numel(), inputs.query.numel(), call.indices.numel()) > launch.LARGEST_TENSOR:
+        return f"it takes tensors of up to {launch.LARGEST_TENSOR} elements"
+    return first_reason(
+        launch.why_not_on(call.device),
+        ascend.why_not_indexer(call),
+        ascend.why_not_key_scale(inputs, (torch.float16,)),
+        why_not_shape(heads, width, inputs.key.shape[1], call.indices.shape[-1], call.tiling),
+    )
+
+
+@torch.no_grad()
+def run_decode(call: IndexerCall) -> None:
+    if ascend.has_no_work(call):
+        return ascend.select_nothing(call)
+    keys = call.inputs.batch.keys
+    # That entry reads these early, so it must not get a copy that the device has yet to make.
+    if not all(x is not None and x is _as_int32(x) for x in (keys.lens, keys.table)):
+        return run_ragged(call)
+    launch.run(Launch("indexer_decode", _flat_inputs(call), (_flat_indices(call),), call.tiling))
+
+
+@torch.no_grad()
+def run_ragged(call: IndexerCall) -> None:
+    ascend.select_nothing(call)  # for the tokens outside every request
+    if ascend.has_no_work(call):
+        return
+    queries = call.inputs.batch.queries
+    counts = queries.lengths(call.device)
+    if queries.packed:
+        firsts = (counts.cumsum(0) - counts).clamp(max=queries.inner)
+        counts = counts.minimum(queries.inner - firsts)
+    else:
+        firsts = torch.arange(queries.outer, device=call.device) * queries.inner
+    inputs = (*_flat_inputs(call), torch.stack([firsts, counts], 1).int())
+    indices = _flat_indices(call)
+    launch.run(Launch("indexer_ragged", inputs, (indices,), call.tiling))
+    if not call.sorted:
+        indices.copy_(ascend.by_rising_position(indices))
+
+
+def _flat_inputs(call: IndexerCall) -> tuple[Tensor, ...]:
+    inputs, keys = call.inputs, call.inputs.batch.keys
+    assert keys.lens is not None
+    assert keys.table is not None
+    weights, query_scale = ascend.head_factors(inputs, torch.float16, torch.float16)
+    flat = (
+        inputs.query.flatten(0, 2),
+        query_scale.flatten(0, 1),
+        inputs.key.flatten(0, 2),
+        ascend.key_scale(inputs, torch.float16)[..., 0],
+        weights.flatten(0, 1),
+    )
+    return *(x.contiguous() for x in flat), _as_int32(keys.lens), _as_int32(keys.table)
+
+
+def _flat_indices(call: IndexerCall) -> Tensor:
+    assert call.indices is not None
+    return call.indices.view(-1, 1, call.indices.shape[-1])
+
+
+def _as_int32(integers: Tensor) -> Tensor:
+    if integers.dtype != torch.int32:
+        integers = integers.clamp(-1, torch.iinfo(torch.int32).max).int()
+    return integers.contiguous()

@@ -1,0 +1,112 @@
+"""The indexer's loops: requests, groups of tokens, segments of keys, tiles and pages.
+
+Every scratch tensor has a fixed shape and belongs to one loop step. PyPTO orders tasks by the cells
+of such tensors that they touch; given a run-time shape, it lets a reader start before the writers.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import pypto
+
+from npu_ops.backends.calls import Tiling
+from npu_ops.backends.pypto.kernels import scoring, selection
+from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, each, stage, steps
+from npu_ops.backends.pypto.kernels.scoring import Inputs
+from npu_ops.backends.pypto.kernels.selection import Ranked
+
+_SEGMENT_TILES = 8
+_MERGE_STEPS = (_SEGMENT_TILES, 2)
+_SORT_GRAIN = 32
+
+# For a request: its first token, and how many it has.
+TokensOf = Callable[[Scalar], tuple[Scalar, Scalar]]
+
+
+def decode(inputs: Inputs, indices: Tensor, tiling: Tiling) -> None:
+    """Fill `indices` for requests that all have the same number of tokens."""
+    count = inputs.weights.shape[0] // inputs.table.shape[0]
+    _select(inputs, lambda request: (request * count, count), indices, tiling)
+
+
+def ragged(inputs: Inputs, spans: Tensor, indices: Tensor, tiling: Tiling) -> None:
+    """Fill `indices` for the tokens that `spans` [requests, 2] lists, as (first, count)."""
+    _select(inputs, lambda request: (spans[request, 0], spans[request, 1]), indices, tiling)
+
+
+def decode_unflattened(tensors: Inputs, indices: Tensor, tiling: Tiling) -> None:
+    """`decode`, for tensors in the shapes that lightning_indexer_decode takes."""
+    tokens, heads, width = tensors.query.shape
+    pages, page_size, _, _ = tensors.key.shape
+    for _ in stage("flatten"):
+        flat = tensors._replace(
+            query=pypto.reshape(tensors.query, [tokens * heads, width], inplace=True),
+            key=pypto.reshape(tensors.key, [pages * page_size, width], inplace=True),
+            key_scale=pypto.reshape(tensors.key_scale, [pages, page_size], inplace=True),
+        )
+    decode(flat, indices, tiling)
+
+
+def _select(inputs: Inputs, tokens_of: TokensOf, indices: Tensor, tiling: Tiling) -> None:
+    """Fill int32 `indices` [tokens, 1, k] for the tokens that belong to a request."""
+    requests, entries = inputs.table.shape
+    for request in each("request", requests):
+        pypto.set_pass_options(
+            cube_l1_reuse_setting=dict(tiling.cube_l1_reuse_setting),
+            vec_nbuffer_setting=dict(tiling.vec_nbuffer_setting),
+        )
+        keys = clamped(inputs.key_lens[request], entries * inputs.key_scale.shape[1])
+        first, count = tokens_of(request)
+        for token, rows in steps("token", count, [tiling.s1_tile]):
+            seen = [keys - (count - 1 - token - row) for row in range(rows)]
+            _select_rows(inputs, tiling, request, first + token, seen, indices)
+
+
+def _select_rows(
+    inputs: Inputs, tiling: Tiling, request: Scalar, token: Scalar, seen: list[Scalar], out: Tensor
+) -> None:
+    """Select for neighbouring tokens, which share each page's load. The last sees the most keys."""
+    rows, k, page_size = len(seen), out.shape[2], inputs.key_scale.shape[1]
+    kept = _SORT_GRAIN * pypto.ceildiv(k, _SORT_GRAIN)
+    tile_pages = max(tiling.topk_tile // page_size, pypto.ceildiv(kept, page_size))
+    tile, segment_pages = tile_pages * page_size, tile_pages * _SEGMENT_TILES
+
+    for _ in stage(f"start_{rows}"):
+        weights = scoring.head_weights(inputs, token, rows)
+        best = selection.empty(rows, kept)
+    score = partial(scoring.score_pages, inputs, tiling, token, weights, request)
+
+    def rank(scores: Tensor, entry: Scalar, lists: Ranked, place: Scalar) -> None:
+        in_tile = [clamped(keys - entry * page_size, tile) for keys in seen]
+        selection.rank_tile(scores, in_tile, kept, lists, place)
+
+    all_pages = pypto.ceildiv(pypto.max(seen[-1], 0), page_size)
+    segments = pypto.ceildiv(all_pages, segment_pages)
+    for done in each(f"segment_{rows}", segments):
+        start = (segments - 1 - done) * segment_pages
+        pages = pypto.min(all_pages - start, segment_pages)
+        full_tiles, tiles = pages // tile_pages, pypto.ceildiv(pages, tile_pages)
+        shape = [rows, _SEGMENT_TILES * kept]
+        lists = Ranked(pypto.Tensor(shape, pypto.DT_FP32), pypto.Tensor(shape, pypto.DT_INT32))
+
+        for place in each(f"full_tile_{rows}", full_tiles):
+            entry = start + place * tile_pages
+            rank(selection.sortable(score(entry, tile_pages)), entry, lists, place)
+
+        for place in each(f"last_tile_{rows}", full_tiles, tiles):
+            entry = start + place * tile_pages
+            scores = pypto.Tensor([rows, tile], pypto.DT_FP32)
+            sizes = [size for size in tiling.unroll_list if size < tile_pages]
+            for page, count in steps(f"page_{rows}", pages % tile_pages, sizes):
+                part = selection.sortable(score(entry + page, count))
+                pypto.assemble(part, [0, page * page_size], scores)
+            for _ in stage(f"rank_{rows}"):
+                rank(scores, entry, lists, place)
+
+        for merged, count in steps(f"merge_{rows}", tiles, _MERGE_STEPS):
+            selection.merge_before(best, lists, tiles - merged - count, count, tile)
+
+    for _ in stage(f"finish_{rows}"):
+        positions = pypto.reshape(selection.padded_positions(best, k), [rows, 1, k])
+        pypto.set_vec_tile_shapes(1, 1, kept)
+        pypto.assemble(positions, [token, 0, 0], out)

@@ -1,0 +1,40 @@
+"""Int8 quantisation of blocks that are laid out one to a row."""
+
+import pypto
+import torch
+
+from npu_ops.backends.pypto.kernels.language import Tensor, each
+
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+_TILE_VALUES = 8192
+_MOST_TILE_ROWS = 64
+_TILES_A_STEP = 16
+
+
+def quantise_rows(x: Tensor, codes: Tensor, scales: Tensor, ceiling: float) -> None:
+    """x [rows, width] -> int8 codes like it, and fp32 scales [rows, 1] of at most `ceiling`."""
+    rows, width = x.shape
+    tile_rows = min(max(1, _TILE_VALUES // width), _MOST_TILE_ROWS)
+    step = tile_rows * (_TILES_A_STEP if width <= _TILE_VALUES else 1)
+    for first in each("row", 0, rows, step):
+        live = pypto.min(rows - first, step)
+        pypto.set_vec_tile_shapes(tile_rows, min(width, _TILE_VALUES))
+        block = pypto.view(x, [step, width], [first, 0], valid_shape=[live, width])
+        block = pypto.cast(block, pypto.DT_FP32)
+
+        sizes = pypto.abs(block)
+        finite = pypto.where(pypto.le(sizes, _LARGEST_FLOAT), sizes, 0.0)
+        amax = pypto.amax(finite, 1, keepdim=True)
+        # Dividing by a number, rather than by a tensor, may multiply by its reciprocal.
+        largest = pypto.full([step, 1], 127.0, pypto.DT_FP32, valid_shape=[live, 1])
+        scale = pypto.minimum(amax / largest, ceiling)
+
+        quotient = block / pypto.where(pypto.eq(scale, 0.0), 1.0, scale)
+        saturated = pypto.maximum(pypto.minimum(quotient, 127.0), -127.0)
+        saturated = pypto.where(pypto.eq(quotient, quotient), saturated, 0.0)
+        # The chip has no direct cast from fp32 to int8; only the first of these rounds.
+        whole = pypto.cast(saturated, pypto.DT_INT16, pypto.CastMode.CAST_RINT)
+        pypto.assemble(
+            pypto.cast(pypto.cast(whole, pypto.DT_FP16), pypto.DT_INT8), [first, 0], codes
+        )
+        pypto.assemble(scale, [first, 0], scales)

@@ -1,0 +1,88 @@
+"""The indexer's scores: two products on the cube, then the key scales on a vector core."""
+
+from typing import NamedTuple
+
+import pypto
+
+from npu_ops.backends.calls import Tiling
+from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, joined, window
+
+# The fixpipe applies both on the way to fp16. The factor is never undone, as it keeps the order.
+_RELU_AND_SCALE = {"scale": 1 / 2048, "relu_type": pypto.ReLuType.RELU}
+_VECTOR_KEYS = 2048
+
+
+class Inputs(NamedTuple):
+    query: Tensor  # int8 [tokens * heads, width]
+    query_scale: Tensor  # fp16 [tokens, heads]
+    key: Tensor  # int8 [pages * page_size, width]
+    key_scale: Tensor  # fp16 [pages, page_size]
+    weights: Tensor  # fp16 [tokens, heads]
+    key_lens: Tensor  # int32 [requests]
+    table: Tensor  # int32 [requests, entries]
+
+
+def head_weights(inputs: Inputs, token: Scalar, rows: int) -> Tensor:
+    """Return [rows, rows * heads] with each token's weights on the diagonal.
+
+    One product with it then sums the heads of all those tokens.
+    """
+    shape = [1, inputs.weights.shape[1]]
+    pypto.set_vec_tile_shapes(*shape)
+    lines = []
+    for row in range(rows):
+        at = [token + row, 0]
+        own = window(inputs.weights, shape, at) * window(inputs.query_scale, shape, at)
+        zeros = [pypto.full(shape, 0.0, pypto.DT_FP16) for _ in range(rows - 1)]
+        lines.append(joined([*zeros[:row], own, *zeros[row:]], 1))
+    diagonal = joined(lines, 0)
+    pypto.set_vec_tile_shapes(*diagonal.shape)
+    return diagonal * 1.0  # one task writes it whole, so each cube task waits for that one alone
+
+
+def score_pages(
+    inputs: Inputs,
+    tiling: Tiling,
+    token: Scalar,
+    weights: Tensor,
+    request: Scalar,
+    entry: Scalar,
+    count: int,
+) -> Tensor:
+    """Return fp32 [rows, count * page_size] for `count` table entries from `entry` on."""
+    rows, all_heads = weights.shape
+    cached, page_size = inputs.key_scale.shape
+    width = inputs.query.shape[1]
+    pages = [clamped(inputs.table[request, entry + i], cached - 1) for i in range(count)]
+
+    query = window(inputs.query, [all_heads, width], [token * all_heads // rows, 0])
+    sums = []
+    for page in pages:
+        keys = window(inputs.key, [page_size, width], [page * page_size, 0])
+        _set_cube_tile(tiling.c1_tile)
+        active = pypto.matmul(
+            query, keys, pypto.DT_FP16, b_trans=True, extend_params=_RELU_AND_SCALE
+        )
+        _set_cube_tile(tiling.c2_tile)
+        sums.append(pypto.matmul(weights, active, pypto.DT_FP32))
+
+    pypto.set_vec_tile_shapes(rows, page_size)
+    all_sums = _side_by_side(sums)
+    scales = _side_by_side([window(inputs.key_scale, [1, page_size], [page, 0]) for page in pages])
+    # With one tile for all, the compiler would load each page's scales in a task of their own.
+    tile_pages = max(1, min(_VECTOR_KEYS // page_size, count // 2))
+    pypto.set_vec_tile_shapes(rows, tile_pages * page_size)
+    return all_sums * pypto.cast(scales, pypto.DT_FP32)
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    """Like a concatenation, but each part is stored in place and is not copied."""
+    rows, columns = parts[0].shape
+    whole = pypto.Tensor([rows, len(parts) * columns], parts[0].dtype)
+    for i, part in enumerate(parts):
+        pypto.assemble(part, [0, i * columns], whole)
+    return whole
+
+
+def _set_cube_tile(sizes: tuple[int, ...]) -> None:
+    pypto.set_cube_tile_shapes(list(sizes[0:2]), list(sizes[2:4]), list(sizes[4:6]))

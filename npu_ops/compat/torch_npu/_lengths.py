@@ -1,0 +1,60 @@
+"""The vendor's layouts and lengths, as the keywords of our ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_ops import checks
+from npu_ops.checks import Integers
+from npu_ops.compat.torch_npu import _chip
+
+QUERY_LENS, KEY_LENS = "actual_seq_lengths_query", "actual_seq_lengths_key"
+
+
+def batch_keywords(
+    query: Tensor,
+    query_lens: Integers | None,
+    key_lens: Integers | None,
+    block_table: Integers | None,
+    layout_query: str,
+    layout_key: str,
+) -> dict[str, Any]:
+    layout = _layout("layout_query", layout_query, ("BSND", "TND"))
+    key_layout = _layout("layout_key", layout_key, (layout, "PA_BSND"))
+    if (key_layout == "PA_BSND") != (block_table is not None):
+        expected = "a tensor" if block_table is None else "None"
+        got = None if block_table is None else "a table"
+        checks.refuse("block_table", f"{expected}, since layout_key is {key_layout}", got)
+
+    given = {QUERY_LENS: query_lens, KEY_LENS: key_lens, "block_table": block_table}
+    for name, value in given.items():
+        _chip.require_int32(name, value)
+    tensors = {name: checks.as_integers(name, value, query) for name, value in given.items()}
+    counts = [len(x) for x in tensors.values() if x is not None and x.ndim]
+    for name, side in ((QUERY_LENS, layout), (KEY_LENS, key_layout)):
+        if side == "TND" and (ends := tensors[name]) is not None:
+            tensors[name] = _per_request(name, ends, min(counts, default=0))
+    return {
+        "query_lens": tensors[QUERY_LENS],
+        "key_lens": tensors[KEY_LENS],
+        "block_table": tensors["block_table"],
+        "layout": layout,
+    }
+
+
+def _layout(name: str, value: str, choices: tuple[str, ...]) -> str:
+    _chip.require(name, value, choices)  # a device minds the letter case
+    return checks.as_choice(name, value, choices)
+
+
+def _per_request(name: str, ends: Tensor, requests: int) -> Tensor:
+    checks.check_rank(name, ends, 1, "[B]")
+    checks.check_dtype(name, ends.dtype, checks.INDEX_DTYPES)
+    lens = torch.diff(ends.long(), prepend=ends.new_zeros(1, dtype=torch.int64))
+    if _chip.has_values(ends):
+        if len(ends) == requests + 1 and ends[0] == 0:
+            expected = f"{requests} cumulative lengths, with no leading 0"
+            checks.refuse(name, expected, checks.shown(ends.tolist()))
+        checks.check_entries(name, ends, lens < 0, "cumulative lengths, which never fall, for TND")
+    return lens
