@@ -8,7 +8,7 @@ import torch
 from problems import random_requests, stored
 
 from npu_ops import LightningIndexerConfigs, ParametersInvalid, dispatch, lightning_indexer_decode
-from npu_ops.backends.calls import Tiling
+from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.testing import assert_valid_selection, decode_inputs
 
 ReLuType = enum.Enum("ReLuType", ["NO_RELU", "RELU"])

@@ -6,7 +6,13 @@ from quant_problems import gaussian
 
 import npu_ops
 from npu_ops import dispatch
-from npu_ops.backends.calls import AscendRule, Block, DequantiseCall, FastDeployRule, QuantiseCall
+from npu_ops.backends.calls.quantise import (
+    AscendRule,
+    Block,
+    DequantiseCall,
+    FastDeployRule,
+    QuantiseCall,
+)
 
 FP8 = torch.float8_e4m3fn
 

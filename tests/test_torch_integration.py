@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_ops
 from npu_ops import dispatch, testing
-from npu_ops.backends.calls import IndexerCall, TopkCall
+from npu_ops.backends.calls.indexer import IndexerCall, TopkCall
 from npu_ops.ops.indexer_inputs import check_and_convert
 
 OPS = torch.ops.npu_ops

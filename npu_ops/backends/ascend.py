@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from npu_ops.backends.calls import IndexerCall, IndexerInputs
+from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
 from npu_ops.limits import listed
 
 _LARGEST_INT32 = torch.iinfo(torch.int32).max

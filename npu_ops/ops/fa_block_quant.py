@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks, codes, dispatch
-from npu_ops.backends.calls import AscendRule, QuantiseCall
+from npu_ops.backends.calls.quantise import AscendRule, QuantiseCall
 from npu_ops.layout import check_layout
 from npu_ops.ops import library
 from npu_ops.ops.library import Run

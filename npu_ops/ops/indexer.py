@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks, dispatch
-from npu_ops.backends.calls import IndexerCall
+from npu_ops.backends.calls.indexer import IndexerCall
 from npu_ops.checks import Integers
 from npu_ops.ops import indexer_inputs, library
 from npu_ops.ops.library import Run

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from npu_ops import checks
-from npu_ops.backends.calls import Tiling
+from npu_ops.backends.calls.indexer import Tiling
 
 _FIXPIPE_SCALE = 1 / 2048
 _TUNED = Tiling()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks, dispatch
-from npu_ops.backends.calls import IndexerCall, IndexerInputs
+from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
 from npu_ops.checks import Integers
 from npu_ops.layout import Batch, Placement, check_table
 from npu_ops.ops import indexer_configs, library

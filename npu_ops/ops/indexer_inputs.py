@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks
-from npu_ops.backends.calls import IndexerInputs
+from npu_ops.backends.calls.indexer import IndexerInputs
 from npu_ops.checks import Integers
 from npu_ops.layout import LAYOUTS, check_layout, describe_batch, one_head_shape, to_canonical
 

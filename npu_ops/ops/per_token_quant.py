@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks, dispatch
-from npu_ops.backends.calls import FastDeployRule, QuantiseCall
+from npu_ops.backends.calls.quantise import FastDeployRule, QuantiseCall
 from npu_ops.checks import Integers
 from npu_ops.ops import library
 from npu_ops.ops.library import Op, Run

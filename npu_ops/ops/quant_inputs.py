@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks
-from npu_ops.backends.calls import Block
+from npu_ops.backends.calls.quantise import Block
 from npu_ops.ops import library
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)

@@ -1,6 +1,6 @@
 """Adapters to the C++ kernels in csrc."""
 
-from npu_ops.backends.calls import QUANTISING_OPS
+from npu_ops.backends.calls.quantise import QUANTISING_OPS
 from npu_ops.backends.cpu import extension, indexer, quantise, topk
 from npu_ops.backends.interface import Backend, Kernel
 

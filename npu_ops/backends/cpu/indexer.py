@@ -1,4 +1,4 @@
-from npu_ops.backends.calls import IndexerCall
+from npu_ops.backends.calls.indexer import IndexerCall
 from npu_ops.backends.cpu.extension import Launched, launch, readable
 
 

@@ -1,4 +1,4 @@
-from npu_ops.backends.calls import AscendRule, DequantiseCall, QuantiseCall
+from npu_ops.backends.calls.quantise import AscendRule, DequantiseCall, QuantiseCall
 from npu_ops.backends.cpu.extension import Launched, launch, readable
 from npu_ops.codes import HIFLOAT8
 

@@ -1,6 +1,6 @@
 import torch
 
-from npu_ops.backends.calls import TopkCall
+from npu_ops.backends.calls.indexer import TopkCall
 from npu_ops.backends.cpu.extension import Launched, launch
 
 

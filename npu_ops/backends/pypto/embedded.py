@@ -3,7 +3,7 @@
 from typing import Any
 
 from npu_ops import checks
-from npu_ops.backends.calls import Tiling
+from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto import indexer, launch
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends import ascend
-from npu_ops.backends.calls import IndexerCall, Tiling
+from npu_ops.backends.calls.indexer import IndexerCall, Tiling
 from npu_ops.backends.pypto import launch
 from npu_ops.backends.pypto.launch import Launch
 from npu_ops.limits import Sizes, first_reason, why_not

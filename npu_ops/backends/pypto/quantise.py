@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from npu_ops.backends.calls import AscendRule, QuantiseCall
+from npu_ops.backends.calls.quantise import AscendRule, QuantiseCall
 from npu_ops.backends.pypto import launch
 from npu_ops.backends.pypto.launch import Launch
 

@@ -1,6 +1,6 @@
 """Plain PyTorch on any device: each op's definition, and the last fallback."""
 
-from npu_ops.backends.calls import QUANTISING_OPS
+from npu_ops.backends.calls.quantise import QUANTISING_OPS
 from npu_ops.backends.interface import Backend, Kernel
 from npu_ops.backends.reference import indexer, quantise, topk
 

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from npu_ops.backends.calls import IndexerCall, IndexerInputs
+from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
 from npu_ops.backends.reference.topk import BLOCK_SCORES, best_positions
 from npu_ops.layout import Rows
 

@@ -2,7 +2,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from npu_ops.backends.calls import AscendRule, Block, DequantiseCall, FastDeployRule, QuantiseCall
+from npu_ops.backends.calls.quantise import (
+    AscendRule,
+    Block,
+    DequantiseCall,
+    FastDeployRule,
+    QuantiseCall,
+)
 from npu_ops.backends.reference import hifloat8
 from npu_ops.codes import HIFLOAT8
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from npu_ops.backends.calls import TopkCall
+from npu_ops.backends.calls.indexer import TopkCall
 
 # Rows are sorted in blocks of about this many scores, to bound the memory.
 BLOCK_SCORES = 1 << 22

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends import ascend
-from npu_ops.backends.calls import IndexerCall, IndexerInputs
+from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
 from npu_ops.backends.interface import Made
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.chips import HALVES

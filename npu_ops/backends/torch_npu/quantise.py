@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from npu_ops.backends.calls import AscendRule, QuantiseCall
+from npu_ops.backends.calls.quantise import AscendRule, QuantiseCall
 from npu_ops.backends.interface import Made
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.codes import FORMATS

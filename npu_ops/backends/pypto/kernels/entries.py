@@ -7,7 +7,7 @@ A new size of a `_FREE` axis needs no new compilation. Without CANN they compile
 
 import pypto
 
-from npu_ops.backends.calls import Tiling
+from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto.kernels import indexer, quantise
 from npu_ops.backends.pypto.kernels.scoring import Inputs
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import pypto
 
-from npu_ops.backends.calls import Tiling
+from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto.kernels import scoring, selection
 from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, each, stage, steps
 from npu_ops.backends.pypto.kernels.scoring import Inputs

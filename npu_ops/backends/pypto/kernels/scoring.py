@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pypto
 
-from npu_ops.backends.calls import Tiling
+from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, joined, window
 
 # The fixpipe applies both on the way to fp16. The factor is never undone, as it keeps the order.

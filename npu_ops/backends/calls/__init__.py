@@ -1,0 +1,1 @@
+"""Each op's call, as every back end receives it."""
