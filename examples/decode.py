@@ -34,20 +34,25 @@ class IndexKeyCache:
         self.lengths = torch.zeros(requests, dtype=torch.int32)
         self.free_pages = torch.randperm(requests * pages_each).tolist()
 
-    def append(self, request: int, keys: Tensor) -> None:
-        positions = int(self.lengths[request]) + torch.arange(len(keys))
-        for entry in positions[positions % PAGE_SIZE == 0] // PAGE_SIZE:
+    def append(self, keys: Tensor, q_lens: Tensor) -> None:
+        """Take a ragged batch's new keys, packed end to end."""
+        info = npu_ops.build_decoder_info(q_lens, num_tokens=len(keys))
+        assert info.tokens_info is not None
+        requests, places = info.tokens_info.T
+        positions = self.lengths[requests] + places
+        entries, slots = positions // PAGE_SIZE, positions % PAGE_SIZE
+        for request, entry in zip(requests[slots == 0], entries[slots == 0], strict=True):
             self.block_table[request, entry] = self.free_pages.pop()
-        pages, slots = self.block_table[request, positions // PAGE_SIZE], positions % PAGE_SIZE
+        pages = self.block_table[requests, entries]
         self.keys[pages, slots, 0], self.scales[pages, slots, 0] = quantise(keys)
-        self.lengths[request] += len(keys)
+        self.lengths += q_lens
 
 
 def new_step(cache: IndexKeyCache) -> dict[str, Any]:
     """Stand in for the model: cache one key for each request, and return the indexer's inputs."""
     requests = len(cache.lengths)
-    for request in range(requests):
-        cache.append(request, torch.randn(1, WIDTH))
+    q_lens = torch.ones(requests, dtype=torch.int32)
+    cache.append(torch.randn(requests, WIDTH), q_lens)
     query, query_scale = quantise(torch.randn(requests, HEADS, WIDTH))
     return {
         "query": query,
@@ -56,7 +61,7 @@ def new_step(cache: IndexKeyCache) -> dict[str, Any]:
         "key": cache.keys,
         "key_scale": cache.scales,
         "block_table": cache.block_table,
-        "query_lens": torch.ones(requests, dtype=torch.int32),
+        "query_lens": q_lens,
         "key_lens": cache.lengths,
         "layout": "TND",
     }
@@ -100,8 +105,7 @@ def main() -> None:
     torch.manual_seed(0)
     prompts = [options.context, options.context // 4, options.context // 32]
     cache = IndexKeyCache(len(prompts), options.context + options.steps)
-    for request, tokens in enumerate(prompts):
-        cache.append(request, torch.randn(tokens, WIDTH))
+    cache.append(torch.randn(sum(prompts), WIDTH), torch.tensor(prompts))
     print(f"{HEADS} heads of {WIDTH}, int8 keys in pages of {PAGE_SIZE}, top {TOP_K}")
     print(f"Back end: {npu_ops.describe_backend('lightning_indexer_decode')}\n")
 

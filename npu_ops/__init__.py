@@ -1,29 +1,43 @@
 """PyTorch operators for DeepSeek-V3.2 sparse attention."""
 
+from npu_ops.backends.calls.decoder import DecoderInfo
 from npu_ops.dispatch import describe_backend
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
+from npu_ops.ops.attention_mask import build_attention_mask
 from npu_ops.ops.block_dequant import block_dequant
 from npu_ops.ops.block_quant import npu_dynamic_block_quant
+from npu_ops.ops.decoder_info import AttentionScales, build_decoder_info
 from npu_ops.ops.dynamic_quant import npu_dynamic_quant
 from npu_ops.ops.fa_block_quant import fa_block_quant_preprocess
 from npu_ops.ops.indexer import lightning_indexer, lightning_indexer_scores
 from npu_ops.ops.indexer_compute import lightning_indexer_decode_compute
 from npu_ops.ops.indexer_configs import LightningIndexerConfigs
 from npu_ops.ops.indexer_decode import lightning_indexer_decode
+from npu_ops.ops.mask_config import BlockSparse, MaskConfig
+from npu_ops.ops.packing import pack_tokens, unpack_tokens
 from npu_ops.ops.per_token_quant import (
     masked_per_token_quant,
     per_token_quant,
     per_token_quant_padding,
 )
+from npu_ops.ops.rotary import rotary_inv_freq
+from npu_ops.ops.rotary_config import RotaryConfig
 from npu_ops.ops.topk import topk
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionScales",
     "BackendUnavailable",
+    "BlockSparse",
+    "DecoderInfo",
     "LightningIndexerConfigs",
+    "MaskConfig",
     "ParametersInvalid",
+    "RotaryConfig",
     "block_dequant",
+    "build_attention_mask",
+    "build_decoder_info",
     "describe_backend",
     "fa_block_quant_preprocess",
     "lightning_indexer",
@@ -33,7 +47,10 @@ __all__ = [
     "masked_per_token_quant",
     "npu_dynamic_block_quant",
     "npu_dynamic_quant",
+    "pack_tokens",
     "per_token_quant",
     "per_token_quant_padding",
+    "rotary_inv_freq",
     "topk",
+    "unpack_tokens",
 ]

@@ -1,10 +1,11 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
+import math
 import operator
 import reprlib
 from collections.abc import Collection, Sequence
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,11 +23,13 @@ FLOAT_DTYPES = (
     torch.float8_e8m0fnu,
 )
 
+INT32_MAX = (1 << 31) - 1
 MAX_KEYS = 1 << 28
 MAX_TOP_K = 1 << 20
 
 # A tensor, or Python integers of the same shape.
 Integers = Tensor | Sequence[Any] | int
+T = TypeVar("T")
 
 
 def refuse(name: str, expected: str, got: object) -> NoReturn:
@@ -52,14 +55,14 @@ def as_optional_tensor(name: str, value: object) -> Tensor | None:
     return None if value is None else as_tensor(name, value)
 
 
-def as_integers(name: str, value: Integers | None, beside: Tensor) -> Tensor | None:
+def as_integers(name: str, value: Integers | None, beside: Tensor | None) -> Tensor | None:
     """Return `value` as a tensor; Python integers go to the device of `beside`."""
     if value is None:
         return None
     if isinstance(value, Tensor):
         return as_tensor(name, value)
     try:
-        tensor = torch.tensor(value, device=beside.device)
+        tensor = torch.tensor(value, device=None if beside is None else beside.device)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         refuse(name, "a tensor or a rectangular list of 64-bit integers", shown(value))
     return tensor if tensor.numel() else tensor.long()  # torch reads an empty list as floats
@@ -81,6 +84,24 @@ def as_count(name: str, value: object) -> int:
     count = as_integer(name, value)
     check_count(name, count)  # here too, since torch's schema refuses what overflows int64
     return count
+
+
+def as_size(name: str, value: object, least: int = 0, most: int = INT32_MAX) -> int:
+    size = as_integer(name, value)
+    check_between(name, size, least, most)  # here too, as in as_count
+    return size
+
+
+def as_optional_size(name: str, value: object, least: int = 0) -> int | None:
+    if value is None or (type(value) is int and least <= value <= INT32_MAX):
+        return value  # spares three calls, on a path that takes microseconds in all
+    return as_size(name, value, least)
+
+
+def as_instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        refuse(name, f"a {kind.__name__}", shown(value))
+    return value
 
 
 def as_real(name: str, value: Any) -> float:
@@ -119,6 +140,17 @@ def as_choice(name: str, value: object, choices: Collection[str]) -> str:
 def check_size(name: str, size: int, least: int, most: int, unit: str) -> None:
     if size < least or size > most:
         refuse(name, f"{least} to {most} {unit}", size)
+
+
+def check_between(name: str, size: int | None, least: int = 0, most: int = INT32_MAX) -> None:
+    """Check a size, if it was given. One that a graph learns only as it runs is checked then."""
+    if isinstance(size, int) and not least <= size <= most:
+        refuse(name, f"{least} to {most}", size)
+
+
+def check_above(name: str, value: float, floor: float) -> None:
+    if not floor < value < math.inf:
+        refuse(name, f"a finite number above {floor}", value)
 
 
 def check_count(name: str, count: int) -> None:

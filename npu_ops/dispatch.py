@@ -64,13 +64,15 @@ def choose(
     return _REFERENCE, passed_over
 
 
+def checks_values_on(device_type: str) -> bool:
+    return device_type == "cpu" or os.environ.get("NPU_OPS_CHECK", "0") not in ("", "0")
+
+
 def run(op: str, call: Call, forced: str | None) -> object:
     """Fill the call's outputs, and return what the kernel returns."""
     device_type = call.device.type
     backend, passed_over = choose(op, device_type, forced, call)
-    if not backend.checks_values and (
-        device_type == "cpu" or os.environ.get("NPU_OPS_CHECK", "0") not in ("", "0")
-    ):
+    if not backend.checks_values and checks_values_on(device_type):
         call.check_values()
     if passed_over and backend is _REFERENCE:
         message = f"npu_ops.{op} runs on the slow reference ({'; '.join(passed_over)})"

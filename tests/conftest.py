@@ -39,6 +39,12 @@ def isa(request, monkeypatch):
     return force(monkeypatch, request.param)
 
 
+@pytest.fixture(params=["reference", USABLE_ISAS[0]])
+def path(request, monkeypatch):
+    """Runs a test on the reference and on C++, for ops with one kernel for all instruction sets."""
+    return force(monkeypatch, request.param)
+
+
 def pytest_report_header():
     assert USABLE_ISAS, "the C++ kernels are not built: run scripts/test.sh"
     return "instruction sets: " + ", ".join(USABLE_ISAS)

@@ -13,7 +13,7 @@ from npu_ops import (
     per_token_quant,
     testing,
 )
-from npu_ops.bench import indexer, peers, quant, timing
+from npu_ops.bench import decoder, indexer, peers, quant, timing
 
 METHODS = [
     (dtype, peers.Method(*product, key_chunk=64, row_chunk=4))
@@ -39,6 +39,12 @@ def test_a_comparison_reports_a_peer_and_the_limit(isa):
     assert speedup.value == result.peer_seconds / result.seconds
     assert share.name == "share_of_limit"
     assert "chunks of 256" in result.peer
+
+
+@pytest.mark.parametrize("requests", [1, 64])
+def test_the_decoder_peer_makes_the_same_outputs(requests):
+    batch = decoder.batch(requests)
+    torch.testing.assert_close(decoder.peer(*batch), decoder.ours(*batch), rtol=1e-5, atol=0)
 
 
 def test_peak_bytes_is_not_rounded_up_to_huge_pages():

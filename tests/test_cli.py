@@ -39,9 +39,12 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
         real.run(call)
         outputs = (getattr(call, field, None) for field in ("out", "scales", "indices", "scores"))
         result = next(each for each in outputs if each is not None)
-        result.copy_(-result.flip(-1))
+        if isinstance(result, tuple):
+            result = next(each for each in result if each is not None)
+        result.copy_(-result.double().flip(-1))
 
     monkeypatch.setitem(kernels, name, real._replace(run=run_backwards))
+    monkeypatch.setattr(dispatch, "OPS", [op])
     assert main(["check"]) == 1
     rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith(f"| {op} ")]
     assert len(rows) == len(USABLE_ISAS)

@@ -10,6 +10,8 @@ namespace npu_ops {
 enum class DType {
   kNone,
   kInt8,
+  kUInt8,  // bool too
+  kInt16,
   kInt32,
   kInt64,
   kFloat8,  // e4m3fn
@@ -23,7 +25,7 @@ enum class DType {
 constexpr int item_bytes(DType dtype) {
   if (dtype == DType::kInt64 || dtype == DType::kFloat64) return 8;
   if (dtype == DType::kInt32 || dtype == DType::kFloat32) return 4;
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kInt16 ? 2 : 1;
 }
 
 // A length, range or page id that would lead outside its tensor. Thrown before any write.
@@ -43,6 +45,11 @@ struct Tensor {
 
   char* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return data + i * stride[0] + j * stride[1] + k * stride[2];
+  }
+
+  template <class T>
+  T* items() const {
+    return reinterpret_cast<T*>(data);
   }
 
   int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {

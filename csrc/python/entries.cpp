@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "ops/decoder_info.h"
 #include "ops/dequantise.h"
 #include "ops/indexer.h"
 #include "ops/quantise.h"
@@ -80,6 +81,32 @@ void run_dequantise(const Kernels& kernels, const std::vector<Tensor>& tensors,
   dequantise(kernels, {codes, scales, out, block_rows, block_columns}, threads);
 }
 
+void run_decoder_info(const Kernels&, const std::vector<Tensor>& tensors, const Options& options,
+                      int threads) {
+  const auto [q_lens, kv_lens, cache, dequant_qkv, quant_o, q_offsets, kv_offsets, packed_rows,
+              padding, encoder_padding, padding_count, tokens_info, mask, inv_freq, bmm1_scale,
+              bmm2_scale, tile_counter] = exactly<17>(tensors);
+  const auto [longest_q, longest_kv, max_encoder_len, mask_type, over_kv_lens, window, block_size,
+              local_blocks, vertical_stride, head_step, positions] = exactly<11>(options.integers);
+  const double scale = options.reals.at(0), bmm1 = options.reals.at(1);
+  const MaskRule rule{static_cast<MaskType>(mask_type),
+                      window,
+                      block_size,
+                      local_blocks,
+                      vertical_stride,
+                      head_step};
+  decoder_info(
+      {{q_lens, longest_q, longest_q, q_offsets, padding},
+       {kv_lens, longest_kv, max_encoder_len, kv_offsets, encoder_padding},
+       packed_rows,
+       padding_count,
+       tokens_info,
+       {mask, rule, over_kv_lens != 0},
+       {inv_freq, cache, options.reals.data() + 2, positions, scale},
+       {bmm1_scale, bmm2_scale, tile_counter, dequant_qkv, quant_o, static_cast<float>(bmm1)}},
+      threads);
+}
+
 }  // namespace
 
 Entry find_entry(std::string_view name) {
@@ -87,6 +114,7 @@ Entry find_entry(std::string_view name) {
   if (name == "ascend_quantise") return run_ascend_quantise;
   if (name == "fastdeploy_quantise") return run_fastdeploy_quantise;
   if (name == "dequantise") return run_dequantise;
+  if (name == "decoder_info") return run_decoder_info;
   if (name == "topk") return run_topk;
   throw std::invalid_argument("no such kernel");
 }

@@ -47,7 +47,9 @@ DType dtype_of(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(dtype.code);
   if (code == Code::Int && dtype.bits == 8) return DType::kInt8;
-  if (code == Code::Int && dtype.bits == 32) return DType::kInt32;
+  if ((code == Code::UInt || code == Code::Bool) && dtype.bits == 8) return DType::kUInt8;
+  if (code == Code::Int && dtype.bits == 16) return DType::kInt16;
+  if ((code == Code::Int || code == Code::UInt) && dtype.bits == 32) return DType::kInt32;
   if (code == Code::Int && dtype.bits == 64) return DType::kInt64;
   if (code == Code::Float8_E4M3FN) return DType::kFloat8;
   if (code == Code::Float8_E5M2) return DType::kFloat8E5M2;
@@ -101,6 +103,12 @@ class Signature {
   void add_text(const char* text) {
     add('s');
     bytes_.append(text ? text : "").push_back('\0');
+  }
+
+  void add_same_address(size_t argument, size_t earlier) {
+    add('=');
+    add(argument);
+    add(earlier);
   }
 
   nb::bytes bytes() const { return nb::bytes(bytes_.data(), bytes_.size()); }
@@ -173,8 +181,9 @@ nb::object inspect(nb::tuple arguments, size_t written) {
 
   nb::list addresses;
   for (size_t i = 0; i < extents.size(); ++i) {
-    for (size_t output = 0; output < written && output < i; ++output) {
-      if (extents[output].overlaps(extents[i])) return nb::none();
+    for (size_t earlier = 0; extents[i].first && earlier < i; ++earlier) {
+      if (earlier < written && extents[earlier].overlaps(extents[i])) return nb::none();
+      if (extents[earlier].first == extents[i].first) signature.add_same_address(i, earlier);
     }
     addresses.append(extents[i].first);
   }

@@ -17,8 +17,9 @@ Tensor view_of(nb::handle tensor);
 
 // Returns (signature, addresses) for an op's arguments, of which the first `written` are outputs.
 // The signature is bytes that hold everything but the tensors' addresses and contents: dtypes,
-// shapes, strides, plain values and our environment variables. Returns None for anything unusual:
-// a subclass, another device, a lazy negation, an empty tensor, or an output that overlaps another.
+// shapes, strides, which tensors share an address, plain values and our environment variables.
+// Returns None for anything unusual: a subclass, another device, a lazy negation, an empty tensor,
+// or an output that overlaps another.
 nb::object inspect(nb::tuple arguments, size_t written);
 
 }  // namespace npu_ops

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from npu_ops.bench import indexer, quant, topk
+from npu_ops.bench import decoder, indexer, quant, topk
 from npu_ops.bench.results import Result
 
 # Each takes the seconds to spend on one comparison.
@@ -12,4 +12,5 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     "lightning_indexer_scores": indexer.scores_suite,
     "topk": topk.suite,
     **quant.SUITES,
+    **decoder.SUITES,
 }

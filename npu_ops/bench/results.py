@@ -7,6 +7,7 @@ class Figure(NamedTuple):
         "share_of_limit",
         "bytes_per_key",
         "times_a_copy",
+        "times_a_fill",
         "share_of_all_live",
         "modelled_cycles",
     ]

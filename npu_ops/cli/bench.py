@@ -20,6 +20,7 @@ _FORMS = {
     "share_of_limit": "{:.1%}",
     "bytes_per_key": "{:.1f} B/key",
     "times_a_copy": "{:.2f}x a copy",
+    "times_a_fill": "{:.2f}x the time",
     "share_of_all_live": "{:.2f} of the peer, less zero fill",
     "modelled_cycles": "{:,} modelled cycles",
 }

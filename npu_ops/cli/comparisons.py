@@ -14,6 +14,7 @@ from npu_ops.ops import quant_inputs
 from npu_ops.ops.indexer_inputs import DTYPES
 
 _KEY_LENS, _TOP_K = (2500, 0, 131), 256
+_Q_LENS, _KV_LENS = (130, 0, 1, 7), (130, 5, 300, 3)
 
 
 class Target(NamedTuple):
@@ -31,7 +32,9 @@ class Target(NamedTuple):
 
         options = {name: moved(value) for name, value in options.items()}
         results = op(*map(moved, arguments), **options, backend=self.backend)
-        return results.cpu() if isinstance(results, Tensor) else [each.cpu() for each in results]
+        if isinstance(results, Tensor):
+            return results.cpu()
+        return [each.cpu() for each in results if each is not None]
 
 
 Case = Callable[[Target], None]
@@ -94,10 +97,56 @@ def _dequant_cases() -> Iterator[Case]:
 
 
 def _check_equal(
-    op: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any], target: Target
+    op: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    target: Target,
+    rtol: float = 0,
 ) -> None:
     actual, expected = (each.run(op, *arguments, **options) for each in (target, _REFERENCE))
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
+
+
+def _check_decoder_info(target: Target) -> None:
+    def build(q_lens: Tensor, kv_lens: Tensor, scale: Tensor, backend: str) -> npu_ops.DecoderInfo:
+        return npu_ops.build_decoder_info(
+            q_lens,
+            kv_lens,
+            max_q_len=200,
+            max_encoder_len=300,
+            num_tokens=sum(_Q_LENS),
+            num_encoder_tokens=sum(_KV_LENS),
+            mask=npu_ops.MaskConfig(),
+            attention_scales=npu_ops.AttentionScales(scale, scale, 0.1),
+            backend=backend,
+        )
+
+    _check_equal(build, (*map(torch.tensor, (_Q_LENS, _KV_LENS, [0.3])),), {}, target)
+
+
+def _mask_cases() -> Iterator[Case]:
+    q_lens, kv_lens = torch.tensor(_Q_LENS), torch.tensor(_KV_LENS)
+    over_keys = {"kv_lens": kv_lens, "max_kv_len": 300}
+    pattern = npu_ops.BlockSparse(16, False, 2, 4, num_heads=3)
+    cases: list[dict[str, Any]] = [
+        {"mask_type": "padding", "dtype": torch.int32},
+        {"mask_type": "causal", **over_keys},
+        {"mask_type": "sliding_window", "window": 20, "dtype": torch.float16, **over_keys},
+        {"mask_type": "bidirectional", "dtype": torch.float32},
+        {"mask_type": "block_sparse", "block_sparse": pattern, **over_keys},
+    ]
+    for case in cases:
+        yield partial(
+            _check_equal, npu_ops.build_attention_mask, (q_lens,), case | {"max_q_len": 200}
+        )
+
+
+def _rotary_cases() -> Iterator[Case]:
+    arguments = torch.tensor(_KV_LENS), 64
+    for scaling in ("linear", "dynamic", "yarn", "llama3"):
+        options = {"scaling": scaling, "scale": 4, "max_positions": 128}
+        # Wide enough for a device that has no float64.
+        yield partial(_check_equal, npu_ops.rotary_inv_freq, arguments, options, rtol=5e-6)
 
 
 def _check_quantising(
@@ -163,4 +212,7 @@ CHECKS: dict[str, Callable[[], Iterator[Case]]] = {
     **_quantising(npu_ops.per_token_quant_padding, (5, 500), *_RANGES),
     **_quantising(npu_ops.masked_per_token_quant, (3, 5, 500), {"recv_expert_count": [5, 0, 2]}),
     "block_dequant": _dequant_cases,
+    "build_decoder_info": lambda: iter([_check_decoder_info]),
+    "build_attention_mask": _mask_cases,
+    "rotary_inv_freq": _rotary_cases,
 }

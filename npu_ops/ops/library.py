@@ -108,6 +108,18 @@ def output(
     return beside.new_empty(shape, dtype=dtype)
 
 
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors share memory. Of a strided one, only the first element counts."""
+    if not _is_alias(first, second) or not first.numel() or not second.numel():
+        return False
+    spans = [
+        (x.storage_offset() * x.itemsize, x.numel() * x.itemsize if x.is_contiguous() else 1)
+        for x in (first, second)
+    ]
+    (start, size), (other_start, other_size) = spans
+    return bool(start < other_start + other_size and other_start < start + size)
+
+
 def filled(ran: object, *outputs: Tensor) -> tuple[Tensor, ...]:
     """Return the outputs that `run` filled, or what it made in their place."""
     if not isinstance(ran, Made):

@@ -58,12 +58,12 @@ void set_integer(char* address, DType dtype, int64_t value) {
   std::memcpy(address, &value, item_bytes(dtype));
 }
 
-Owned::Owned(DType item, std::initializer_list<int64_t> sizes, Random& random) {
+Owned::Owned(DType item, std::initializer_list<int64_t> sizes, Random& random, Layout layout) {
   dtype = item;
   int64_t reach = item_bytes(dtype);
   for (int axis = sizes.size() - 1; axis >= 0; --axis) {
     shape[axis] = sizes.begin()[axis];
-    stride[axis] = reach + (random.one_in(5) ? item_bytes(dtype) : 0);
+    stride[axis] = reach + (layout == kSomeGaps && random.one_in(5) ? item_bytes(dtype) : 0);
     reach = shape[axis] && reach ? reach + (shape[axis] - 1) * stride[axis] : 0;
   }
   bytes_.resize(reach);

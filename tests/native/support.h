@@ -20,6 +20,7 @@ void check_indexer(const Kernels& kernels, const Kernels& portable, uint32_t see
 void check_float_codes(const Kernels& kernels, bool flushes_bfloat16);
 void check_quantise(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_every_half(const Kernels& kernels, const Kernels& portable);
+void check_decoder_info(uint32_t seed);
 void check_topk(const Kernels& kernels, uint32_t seed);
 
 void require(bool holds, const char* what);
@@ -46,8 +47,11 @@ void set_integer(char* address, DType dtype, int64_t value);
 
 class Owned : public Tensor {
  public:
-  // Filled with random bits. Some axes get gaps between their items.
-  Owned(DType dtype, std::initializer_list<int64_t> shape, Random& random);
+  enum Layout { kSomeGaps, kContiguous };
+
+  // Filled with random bits.
+  Owned(DType dtype, std::initializer_list<int64_t> shape, Random& random,
+        Layout layout = kSomeGaps);
   Owned(const Owned&) = delete;
 
   // Small whole numbers, whose dot products are exact in every format and order. For int8, any.

@@ -1,7 +1,8 @@
 """Adapters to the C++ kernels in csrc."""
 
+from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
-from npu_ops.backends.cpu import extension, indexer, quantise, topk
+from npu_ops.backends.cpu import decoder, extension, indexer, quantise, topk
 from npu_ops.backends.interface import Backend, Kernel
 
 BACKEND = Backend(
@@ -14,6 +15,7 @@ BACKEND = Backend(
         "topk": Kernel(topk.run, topk.refusal),
         **dict.fromkeys(QUANTISING_OPS, Kernel(quantise.quantise, quantise.refusal)),
         "block_dequant": Kernel(quantise.dequantise, quantise.refusal),
+        **dict.fromkeys(DECODER_OPS, Kernel(decoder.run)),
     },
     unusable=extension.unusable,
     detail=lambda: f"C++ kernels, {extension.isa_name()}",

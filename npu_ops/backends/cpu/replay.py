@@ -45,7 +45,7 @@ class Replays:
 
     def repeat(self, arguments: tuple[Any, ...]) -> Any:
         """Return what the op would, or MISS with nothing written."""
-        if not self._recordings or not arguments[0].is_cpu:
+        if not self._recordings or not getattr(arguments[0], "is_cpu", True):
             return MISS
         inspected = extension.native.inspect(arguments, self._written)
         if inspected is None:
@@ -77,9 +77,8 @@ class Replays:
         signature, addresses = inspected
         results = [returned] if isinstance(returned, Tensor) else returned or []
         addresses += [result.data_ptr() for result in results]
-        # No match is a copy, which a replay would not make; two leave the source in doubt.
-        if any(addresses.count(address) != 1 for address in launched.addresses):
-            return
+        if not set(launched.addresses) <= set(addresses):
+            return  # it read a copy, which a replay would not make
 
         if len(self._recordings) >= _MOST_SIGNATURES:
             self._recordings.clear()

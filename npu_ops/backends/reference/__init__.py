@@ -1,8 +1,9 @@
 """Plain PyTorch on any device: each op's definition, and the last fallback."""
 
+from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.reference import indexer, quantise, topk
+from npu_ops.backends.reference import decoder, indexer, quantise, topk
 
 BACKEND = Backend(
     name="reference",
@@ -14,6 +15,7 @@ BACKEND = Backend(
         "topk": Kernel(topk.run),
         **dict.fromkeys(QUANTISING_OPS, Kernel(quantise.quantise)),
         "block_dequant": Kernel(quantise.dequantise),
+        **dict.fromkeys(DECODER_OPS, Kernel(decoder.run)),
     },
     unusable=lambda: None,
     detail=lambda: "plain PyTorch",
