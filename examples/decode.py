@@ -5,6 +5,7 @@ The data is random, so nothing is downloaded. Every step is checked against the 
 
 import argparse
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,46 +24,30 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scale.half()
 
 
-class IndexKeyCache:
-    """Requests take pages from one pool as they grow, so a request's pages lie anywhere."""
-
-    def __init__(self, requests: int, most_tokens: int) -> None:
-        pages_each = -(-most_tokens // PAGE_SIZE)
-        self.keys = torch.empty(requests * pages_each, PAGE_SIZE, 1, WIDTH, dtype=torch.int8)
-        self.scales = torch.empty(requests * pages_each, PAGE_SIZE, 1, dtype=torch.float16)
-        self.block_table = torch.full((requests, pages_each), -1, dtype=torch.int32)
-        self.lengths = torch.zeros(requests, dtype=torch.int32)
-        self.free_pages = torch.randperm(requests * pages_each).tolist()
-
-    def append(self, keys: Tensor, q_lens: Tensor) -> None:
-        """Take a ragged batch's new keys, packed end to end."""
-        info = npu_ops.build_decoder_info(q_lens, num_tokens=len(keys))
-        assert info.tokens_info is not None
-        requests, places = info.tokens_info.T
-        positions = self.lengths[requests] + places
-        entries, slots = positions // PAGE_SIZE, positions % PAGE_SIZE
-        for request, entry in zip(requests[slots == 0], entries[slots == 0], strict=True):
-            self.block_table[request, entry] = self.free_pages.pop()
-        pages = self.block_table[requests, entries]
-        self.keys[pages, slots, 0], self.scales[pages, slots, 0] = quantise(keys)
-        self.lengths += q_lens
+def cache_keys(pool: npu_ops.PagedCache, keys: Tensor, q_lens: Tensor) -> None:
+    """Append a ragged batch's new keys, packed end to end. Request b is the pool's sequence b."""
+    offsets = npu_ops.build_decoder_info(q_lens).q_offsets
+    assert offsets is not None
+    codes, scales = quantise(keys)
+    for request, (start, end) in enumerate(pairwise(offsets.tolist())):
+        pool.append({"key": codes[start:end], "key_scale": scales[start:end]}, seq=request)
 
 
-def new_step(cache: IndexKeyCache) -> dict[str, Any]:
+def new_step(pool: npu_ops.PagedCache) -> dict[str, Any]:
     """Stand in for the model: cache one key for each request, and return the indexer's inputs."""
-    requests = len(cache.lengths)
+    requests = len(pool.seqs)
     q_lens = torch.ones(requests, dtype=torch.int32)
-    cache.append(torch.randn(requests, WIDTH), q_lens)
+    cache_keys(pool, torch.randn(requests, 1, WIDTH), q_lens)
     query, query_scale = quantise(torch.randn(requests, HEADS, WIDTH))
     return {
         "query": query,
         "query_scale": query_scale,
         "weights": (torch.randn(requests, HEADS) / HEADS**0.5).half(),
-        "key": cache.keys,
-        "key_scale": cache.scales,
-        "block_table": cache.block_table,
+        "key": pool.pages("key"),
+        "key_scale": pool.pages("key_scale"),
+        "block_table": pool.block_table(pool.seqs),
         "query_lens": q_lens,
-        "key_lens": cache.lengths,
+        "key_lens": pool.lengths(pool.seqs),
         "layout": "TND",
     }
 
@@ -104,18 +89,20 @@ def main() -> None:
 
     torch.manual_seed(0)
     prompts = [options.context, options.context // 4, options.context // 32]
-    cache = IndexKeyCache(len(prompts), options.context + options.steps)
-    cache.append(torch.randn(sum(prompts), WIDTH), torch.tensor(prompts))
+    streams = {"key": ((1, WIDTH), torch.int8), "key_scale": ((1,), torch.float16)}
+    pool = npu_ops.PagedCache(streams, page_size=PAGE_SIZE)
+    cache_keys(pool, torch.randn(sum(prompts), 1, WIDTH), torch.tensor(prompts))
     print(f"{HEADS} heads of {WIDTH}, int8 keys in pages of {PAGE_SIZE}, top {TOP_K}")
     print(f"Back end: {npu_ops.describe_backend('lightning_indexer_decode')}\n")
 
     for number in range(1, options.steps + 1):
-        step = new_step(cache)
+        step = new_step(pool)
         indices = select(step)
         scores = npu_ops.lightning_indexer_scores(**step, rounding="ascend", backend="reference")
         testing.assert_valid_selection(indices, scores)
         best = ", ".join(f"{position:5}" for position in indices[:, 0, 0].tolist())
-        print(f"step {number}: keys {cache.lengths.tolist()}, best [{best}], matches the reference")
+        lengths = step["key_lens"].tolist()
+        print(f"step {number}: keys {lengths}, best [{best}], matches the reference")
     print_speed(step)
 
 

@@ -4,27 +4,21 @@ This is no trained indexer: it sees the model's true queries and keys, so it tes
 quantisation, and saves no work.
 """
 
-import argparse
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
+import common
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-)
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import npu_ops
 
-MOST_TOKENS, FEWEST_TOKENS, QUERIES = 4096, 128, 64
+MOST_TOKENS, QUERIES = 4096, 64
 KEEP_ONE_IN = 16
 SINKS = 4  # the first tokens draw attention whatever they say
 
@@ -124,36 +118,9 @@ def draw(layers: list[Layer], masses: dict[str, Tensor], positions: Tensor) -> F
     return figure
 
 
-def read_text(path: Path | None) -> str:
-    if path is None:
-        return topics["specialnames"]  # from Python's language reference
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(64 * MOST_TOKENS)
-    except (OSError, UnicodeError) as error:
-        sys.exit(f"--text: expected a readable UTF-8 file, got {path}: {error}")
-
-
-def load(name: str) -> tuple[Any, Any]:
-    print(f"Loading {name} ...", file=sys.stderr)
-    try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return model, AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        sys.exit(f"--model: expected a causal language model's name or folder, got {name}: {error}")
-
-
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a Hugging Face name or a folder (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="UTF-8 text (default: part of Python's manual)"
-    )
+    parser = common.parser_for(__doc__)
     parser.add_argument(
         "--png",
         type=Path,
@@ -165,14 +132,8 @@ def main() -> None:
     if options.png.is_dir() or not options.png.parent.is_dir():
         parser.error(f"--png: expected a file in an existing folder, got {options.png}")
 
-    text = read_text(options.text)
-    model, tokenizer = load(options.model)
-    most = min(MOST_TOKENS, getattr(model.config, "max_position_embeddings", MOST_TOKENS))
-    token_ids = torch.tensor(tokenizer(text, truncation=True, max_length=most).input_ids)
+    model, token_ids = common.load(options, MOST_TOKENS)
     tokens = len(token_ids)
-    if tokens < FEWEST_TOKENS:
-        sys.exit(f"--text: expected at least {FEWEST_TOKENS} tokens, got {tokens}")
-
     positions = torch.linspace(tokens // 2, tokens - 1, QUERIES).long()
     layers = measure_model(model, token_ids, positions)
     if not layers:

@@ -1,8 +1,9 @@
 """PyTorch operators for DeepSeek-V3.2 sparse attention."""
 
 from npu_ops.backends.calls.decoder import DecoderInfo
+from npu_ops.cache import CacheUsage, KVCache, PagedCache, PrefixStore
 from npu_ops.dispatch import describe_backend
-from npu_ops.errors import BackendUnavailable, ParametersInvalid
+from npu_ops.errors import BackendUnavailable, CacheFileError, CacheFull, ParametersInvalid
 from npu_ops.ops.attention_mask import build_attention_mask
 from npu_ops.ops.block_dequant import block_dequant
 from npu_ops.ops.block_quant import npu_dynamic_block_quant
@@ -30,10 +31,16 @@ __all__ = [
     "AttentionScales",
     "BackendUnavailable",
     "BlockSparse",
+    "CacheFileError",
+    "CacheFull",
+    "CacheUsage",
     "DecoderInfo",
+    "KVCache",
     "LightningIndexerConfigs",
     "MaskConfig",
+    "PagedCache",
     "ParametersInvalid",
+    "PrefixStore",
     "RotaryConfig",
     "block_dequant",
     "build_attention_mask",

@@ -169,7 +169,7 @@ def check_kind(
     if tensor.layout != torch.strided:
         refuse(name, "a dense tensor", tensor.layout)
     if tensor.device != device:
-        refuse(name, f"device {device}, like the first argument", tensor.device)
+        refuse(name, f"device {device}, like the other tensors", tensor.device)
 
 
 def check_rank(name: str, tensor: Tensor, rank: int, axes: str) -> None:

@@ -2,18 +2,20 @@
 
 import contextlib
 import mmap
+import time
 
 import pytest
 import torch
 
 from npu_ops import (
+    KVCache,
     block_dequant,
     lightning_indexer_scores,
     npu_dynamic_block_quant,
     per_token_quant,
     testing,
 )
-from npu_ops.bench import decoder, indexer, peers, quant, timing
+from npu_ops.bench import cache, decoder, indexer, peers, quant, timing
 
 METHODS = [
     (dtype, peers.Method(*product, key_chunk=64, row_chunk=4))
@@ -45,6 +47,24 @@ def test_a_comparison_reports_a_peer_and_the_limit(isa):
 def test_the_decoder_peer_makes_the_same_outputs(requests):
     batch = decoder.batch(requests)
     torch.testing.assert_close(decoder.peer(*batch), decoder.ours(*batch), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_the_attention_peers_attend(queries):
+    query, (key, value) = torch.randn(queries, 6, 16), torch.randn(2, 20, 2, 16)
+    ours = KVCache(2, 16, dtype=torch.float32)
+    ours.append(key, value)
+    for peer in cache.attention_peers(query, key, value).values():
+        torch.testing.assert_close(peer().view(6, queries, 16).transpose(0, 1), ours.attend(query))
+
+
+def test_peak_anonymous_bytes_sees_memory_that_was_freed_again():
+    def hold():
+        held = torch.ones(64 << 20, dtype=torch.int8)
+        time.sleep(0.2)
+        return len(held)
+
+    assert 60 << 20 < timing.peak_anonymous_bytes(hold) < 72 << 20
 
 
 def test_peak_bytes_is_not_rounded_up_to_huge_pages():

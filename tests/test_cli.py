@@ -37,7 +37,9 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
 
     def run_backwards(call):
         real.run(call)
-        outputs = (getattr(call, field, None) for field in ("out", "scales", "indices", "scores"))
+        outputs = (
+            getattr(call, field, None) for field in ("out", "scales", "indices", "scores", "rows")
+        )
         result = next(each for each in outputs if each is not None)
         if isinstance(result, tuple):
             result = next(each for each in result if each is not None)

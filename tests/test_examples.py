@@ -21,6 +21,7 @@ def run(monkeypatch, capsys, tmp_path):
         return capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
     return run
 
 
@@ -96,6 +97,17 @@ def test_real_text_names_a_bad_model(run, tmp_path):
         run("real_text", "--model", tmp_path)
 
 
+def test_kv_cache_resumes_in_a_new_process(run, tiny_model):
+    output = run("kv_cache", "--model", tiny_model)
+    rows = re.findall(r"^(\w+) +(\w+) +(\d+) +([\d.]+)$", output, re.M)
+    sizes = {(keys, values): int(size) for keys, values, size, _ in rows}
+    assert [sizes[mode, mode] for mode in ("none", "int8", "tq4", "tq3")] == [512, 192, 144, 112]
+    assert len({row[3] for row in rows}) == len(rows)
+    assert re.findall(r"restored (\d+) of 500", output) == ["0", "384"]
+    first, resumed = re.findall("continues with .*", output)
+    assert first == resumed
+
+
 @pytest.mark.slow
 def test_real_text_keeps_nine_tenths_of_a_real_models_attention(run):
     try:
@@ -111,7 +123,7 @@ def test_real_text_keeps_nine_tenths_of_a_real_models_attention(run):
 def test_run_script_lists_the_examples_when_given_another_name():
     done = subprocess.run([ROOT / "scripts" / "run.sh", "$(nope)"], capture_output=True, text=True)
     assert done.returncode == 2
-    assert done.stderr == "No example is named '$(nope)'. Choose from: decode real_text\n"
+    assert done.stderr == "No example is named '$(nope)'. Choose from: decode kv_cache real_text\n"
 
 
 def test_ascend_code_is_tested_on_a_cpu():

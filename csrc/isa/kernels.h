@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/tensor.h"
+#include "isa/attention.h"
 
 namespace npu_ops {
 
@@ -112,6 +113,8 @@ struct Kernels {
   void (*scale_blocks)(const ScaleRule&, const BlockArrays&, int64_t count);
   void (*encode_blocks)(const BlockTile&, const ScaleRule&, const BlockArrays&, const CodeTile&);
   void (*decode_row)(const CodeRow&, DType dtype, char* out);
+
+  AttentionKernels attention;
 };
 
 }  // namespace npu_ops

@@ -39,10 +39,17 @@ NPU_OPS_INLINE void split_halves(U32 pairs, F32& low, F32& high) {
   high = from_half(pairs >> 16);
 }
 
-NPU_OPS_INLINE F32 load_halves(const char* items) {
-  U32 halves{};
-  for (int lane = 0; lane < kLanes; ++lane) halves[lane] = load<uint16_t>(items + 2 * lane);
-  return from_half(halves);
+NPU_OPS_INLINE U32 load_shorts(const char* items) {
+  const auto item = [&](int lane) { return load<uint16_t>(items + 2 * lane); };
+  return U32{item(0), item(1), item(2), item(3)};
+}
+
+NPU_OPS_INLINE F32 load_halves(const char* items) { return from_half(load_shorts(items)); }
+
+template <int Entries>
+NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
+  index &= Entries - 1;
+  return F32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 }
 
 NPU_OPS_INLINE I32 load_bytes(const char* items) {

@@ -2,10 +2,13 @@
 // them.
 #pragma once
 
+#include "kernels/attend_narrow.h"
+#include "kernels/attend_wide.h"
 #include "kernels/decode.h"
 #include "kernels/encode.h"
 #include "kernels/limit.h"
 #include "kernels/measure.h"
+#include "kernels/row_codec.h"
 #include "kernels/scale_rule.h"
 #include "kernels/score.h"
 #include "kernels/select.h"
@@ -43,7 +46,9 @@ constexpr Kernels make_kernels(const Scorer& int8) {
           measure_blocks,
           scale_blocks,
           encode_blocks,
-          decode_row};
+          decode_row,
+          {kLanes, kWidestPanelVectors * kLanes, encode_rows, decode_cached_row, rotate, narrow,
+           stage, attend_narrow, attend_wide<>}};
 }
 
 }  // namespace

@@ -32,16 +32,14 @@ NPU_OPS_INLINE void widen_with(const char* source, int64_t stride, int64_t count
 }
 
 void widen(const char* source, int64_t stride, DType dtype, int64_t count, float* out) {
-  typedef uint16_t Narrow __attribute__((vector_size(2 * kLanes)));
   typedef double Wide __attribute__((vector_size(8 * kLanes)));
   switch (dtype) {
     case DType::kFloat16:
       return widen_with<2>(source, stride, count, out,
                            [](const char* items) { return load_halves(items); });
     case DType::kBFloat16:
-      return widen_with<2>(source, stride, count, out, [](const char* items) {
-        return (F32)(__builtin_convertvector(load<Narrow>(items), U32) << 16);
-      });
+      return widen_with<2>(source, stride, count, out,
+                           [](const char* items) { return (F32)(load_shorts(items) << 16); });
     case DType::kFloat64:
       return widen_with<8>(source, stride, count, out, [](const char* items) {
         Wide values;

@@ -2,10 +2,12 @@
 
 #include <array>
 
+#include "ops/attend.h"
 #include "ops/decoder_info.h"
 #include "ops/dequantise.h"
 #include "ops/indexer.h"
 #include "ops/quantise.h"
+#include "ops/row_codec.h"
 #include "ops/topk.h"
 
 namespace npu_ops {
@@ -107,6 +109,28 @@ void run_decoder_info(const Kernels&, const std::vector<Tensor>& tensors, const 
       threads);
 }
 
+void run_encode_rows(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                     const Options& options, int threads) {
+  const auto [values, rows] = exactly<2>(tensors);
+  encode_rows(kernels, values, static_cast<Codec>(options.integers.at(0)), rows.data, threads);
+}
+
+void run_decode_rows(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                     const Options& options, int threads) {
+  const auto [rows, values] = exactly<2>(tensors);
+  decode_rows(kernels, rows.data, static_cast<Codec>(options.integers.at(0)), values, threads);
+}
+
+void run_attend(const Kernels& kernels, const std::vector<Tensor>& tensors, const Options& options,
+                int threads) {
+  const auto [query, keys, values, block_table, length, out] = exactly<6>(tensors);
+  const auto [key_codec, value_codec, causal] = exactly<3>(options.integers);
+  attend(kernels,
+         {query, keys, values, static_cast<Codec>(key_codec), static_cast<Codec>(value_codec),
+          block_table, length, static_cast<float>(options.reals.at(0)), causal != 0, out},
+         threads);
+}
+
 }  // namespace
 
 Entry find_entry(std::string_view name) {
@@ -115,6 +139,9 @@ Entry find_entry(std::string_view name) {
   if (name == "fastdeploy_quantise") return run_fastdeploy_quantise;
   if (name == "dequantise") return run_dequantise;
   if (name == "decoder_info") return run_decoder_info;
+  if (name == "encode_rows") return run_encode_rows;
+  if (name == "decode_rows") return run_decode_rows;
+  if (name == "attend") return run_attend;
   if (name == "topk") return run_topk;
   throw std::invalid_argument("no such kernel");
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from npu_ops.bench import decoder, indexer, quant, topk
+from npu_ops.bench import cache, decoder, indexer, quant, topk
 from npu_ops.bench.results import Result
 
 # Each takes the seconds to spend on one comparison.
@@ -13,4 +13,5 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     "topk": topk.suite,
     **quant.SUITES,
     **decoder.SUITES,
+    **cache.SUITES,
 }

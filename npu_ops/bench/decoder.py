@@ -110,7 +110,7 @@ def mask_suite(seconds: float) -> Iterator[Result]:
         }
         for where, (mine, fill) in pairs.items():
             times = best_times({"ours": mine, "fill": fill}, seconds)
-            figure = Figure("times_a_fill", times["ours"] / times["fill"], 2)
+            figure = Figure("time_ratio", times["ours"] / times["fill"], 2)
             work = f"causal {list(shape)}, {str(dtype).removeprefix('torch.')}, {where}"
             yield Result(work, [figure], times["ours"], "fill", times["fill"])
 

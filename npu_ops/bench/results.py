@@ -7,7 +7,9 @@ class Figure(NamedTuple):
         "share_of_limit",
         "bytes_per_key",
         "times_a_copy",
-        "times_a_fill",
+        "time_ratio",
+        "relative_mse",
+        "mib_over_budget",
         "share_of_all_live",
         "modelled_cycles",
     ]

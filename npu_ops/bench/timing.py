@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -57,19 +58,31 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def peak_bytes(work: Work) -> int:
     """Return how far the process's resident memory rises during `work`."""
-
-    def high_water_mark() -> int:
-        [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        return 1024 * int(kibibytes)
-
     libc = ctypes.CDLL(None)
     was_disabled = libc.prctl(_GET_THP_DISABLE, 0, 0, 0, 0)
     libc.prctl(_SET_THP_DISABLE, 1, 0, 0, 0)  # huge pages would round each buffer up by megabytes
     try:
         libc.malloc_trim(0)  # or freed memory would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # lowers the mark to the present size
-        before = high_water_mark()
+        before = _status_bytes("VmHWM")
         work()
-        return high_water_mark() - before
+        return _status_bytes("VmHWM") - before
     finally:
         libc.prctl(_SET_THP_DISABLE, was_disabled, 0, 0, 0)
+
+
+def peak_anonymous_bytes(work: Work) -> int:
+    """Return how far memory that no file backs rises during `work`. Linux keeps no mark of it."""
+    ctypes.CDLL(None).malloc_trim(0)
+    before = peak = _status_bytes("RssAnon")
+    with ThreadPoolExecutor(1) as executor:
+        running = executor.submit(work)
+        while not wait([running], timeout=0.0005).done:
+            peak = max(peak, _status_bytes("RssAnon"))
+        running.result()
+    return peak - before
+
+
+def _status_bytes(field: str) -> int:
+    [kibibytes] = re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)

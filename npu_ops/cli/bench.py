@@ -20,7 +20,9 @@ _FORMS = {
     "share_of_limit": "{:.1%}",
     "bytes_per_key": "{:.1f} B/key",
     "times_a_copy": "{:.2f}x a copy",
-    "times_a_fill": "{:.2f}x the time",
+    "time_ratio": "{:.2f}x the time",
+    "relative_mse": "relative MSE {:.3g}",
+    "mib_over_budget": "{:.1f} MiB over the budget",
     "share_of_all_live": "{:.2f} of the peer, less zero fill",
     "modelled_cycles": "{:,} modelled cycles",
 }

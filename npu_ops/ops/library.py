@@ -15,7 +15,7 @@ Run = Callable[[str, Call, str | None], object]
 Op = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("npu_ops", "DEF")
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def register(name: str, arguments: str, returns: str, body: Op, outs: int = 0) -> Op:
@@ -102,7 +102,7 @@ def output(
         checks.check_tensor(name, out, shape, (dtype,), beside.device)
         if not out.is_contiguous():
             _check_no_repeats(name, out)
-        shared = any(isinstance(x, Tensor) and _is_alias(out, x) for x in inputs)
+        shared = any(isinstance(x, Tensor) and is_alias(out, x) for x in inputs)
         if not shared and (any_strides or out.is_contiguous()):
             return out
     return beside.new_empty(shape, dtype=dtype)
@@ -110,7 +110,7 @@ def output(
 
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors share memory. Of a strided one, only the first element counts."""
-    if not _is_alias(first, second) or not first.numel() or not second.numel():
+    if not is_alias(first, second) or not first.numel() or not second.numel():
         return False
     spans = [
         (x.storage_offset() * x.itemsize, x.numel() * x.itemsize if x.is_contiguous() else 1)

@@ -24,6 +24,7 @@ int main(int argc, char** argv) {
         check_quantise(*isa.kernels, *sets.back().kernels, seed);
         check_topk(*isa.kernels, seed);
         check_decoder_info(seed);
+        if (seed < kSeeds / 2) check_cache(*isa.kernels, *sets.back().kernels, seed);
       }
     } catch (const std::exception& error) {
       std::printf("%s: FAILED at seed %u: %s\n", isa.name, seed, error.what());

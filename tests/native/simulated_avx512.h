@@ -34,6 +34,10 @@ static inline __m512i cvtepi8_epi32(__m128i bytes) {
   return (__m512i) __builtin_convertvector((Bytes)bytes, Integers);
 }
 
+static inline __m512i cvtepu16_epi32(__m256i halves) {
+  return (__m512i) __builtin_convertvector((NarrowHalves)halves, Words);
+}
+
 static inline int32_t reduce_max_epi32(__m512i lanes) {
   int32_t largest = INT32_MIN;
   for (int i = 0; i < 16; ++i) largest = std::max(largest, ((Integers)lanes)[i]);
@@ -66,6 +70,7 @@ static inline __m512 dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu16_epi32
 #undef _mm512_reduce_max_epi32
 #undef _mm512_fmadd_ps
 #undef _mm512_cmplt_epu16_mask
@@ -73,6 +78,7 @@ static inline __m512 dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 #define _mm512_cvtph_ps simulated::cvtph_ps
 #define _mm512_cvtepi32_epi16 simulated::cvtepi32_epi16
 #define _mm512_cvtepi8_epi32 simulated::cvtepi8_epi32
+#define _mm512_cvtepu16_epi32 simulated::cvtepu16_epi32
 #define _mm512_reduce_max_epi32 simulated::reduce_max_epi32
 #define _mm512_fmadd_ps simulated::fmadd_ps
 #define _mm512_cmplt_epu16_mask simulated::cmplt_epu16_mask

@@ -20,6 +20,7 @@ void check_indexer(const Kernels& kernels, const Kernels& portable, uint32_t see
 void check_float_codes(const Kernels& kernels, bool flushes_bfloat16);
 void check_quantise(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_every_half(const Kernels& kernels, const Kernels& portable);
+void check_cache(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_decoder_info(uint32_t seed);
 void check_topk(const Kernels& kernels, uint32_t seed);
 

@@ -35,6 +35,15 @@ NPU_OPS_INLINE I32 load_bytes(const char* items) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(items)))));
 }
 
+NPU_OPS_INLINE U32 load_shorts(const char* items) { return vmovl_u16(load<uint16x4_t>(items)); }
+
+template <int Entries>
+NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
+  const uint8x16_t bytes = (uint8x16_t)((index & (Entries - 1)) * 0x04040404 + 0x03020100);
+  if constexpr (Entries == 8) return (F32)vqtbl2q_u8(load<uint8x16x2_t>(table), bytes);
+  return (F32)vqtbl4q_u8(load<uint8x16x4_t>(table), bytes);
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) { return vuzp1q_u16((U16)first, (U16)second); }
 
 NPU_OPS_INLINE int32_t largest_lane(I32 lanes) { return vmaxvq_s32(lanes); }

@@ -39,6 +39,18 @@ NPU_OPS_INLINE I32 load_bytes(const char* items) {
   return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(items)));
 }
 
+NPU_OPS_INLINE U32 load_shorts(const char* items) {
+  return (U32)_mm256_cvtepu16_epi32(load<__m128i>(items));
+}
+
+template <int Entries>
+NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
+  const F32 low = _mm256_permutevar8x32_ps(load<F32>(table), (__m256i)index);
+  if constexpr (Entries == 8) return low;
+  const F32 high = _mm256_permutevar8x32_ps(load<F32>(table + 8), (__m256i)index);
+  return _mm256_blendv_ps(low, high, (F32)(index << 28));
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
   const __m256i mixed = _mm256_packus_epi32((__m256i)(first & 0xffff), (__m256i)(second & 0xffff));
   return (U16)_mm256_permute4x64_epi64(mixed, 0b11011000);

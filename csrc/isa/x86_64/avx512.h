@@ -39,6 +39,15 @@ NPU_OPS_INLINE I32 load_bytes(const char* items) {
   return (I32)_mm512_cvtepi8_epi32(load<__m128i>(items));
 }
 
+NPU_OPS_INLINE U32 load_shorts(const char* items) {
+  return (U32)_mm512_cvtepu16_epi32(load<__m256i>(items));
+}
+
+template <int Entries>
+NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
+  return _mm512_permutexvar_ps((__m512i)index, load<F32>(table));
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
   const __m512i low = _mm512_castsi256_si512(_mm512_cvtepi32_epi16((__m512i)first));
   return (U16)_mm512_inserti64x4(low, _mm512_cvtepi32_epi16((__m512i)second), 1);

@@ -2,7 +2,7 @@
 
 from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
-from npu_ops.backends.cpu import decoder, extension, indexer, quantise, topk
+from npu_ops.backends.cpu import cache, decoder, extension, indexer, quantise, topk
 from npu_ops.backends.interface import Backend, Kernel
 
 BACKEND = Backend(
@@ -16,6 +16,9 @@ BACKEND = Backend(
         **dict.fromkeys(QUANTISING_OPS, Kernel(quantise.quantise, quantise.refusal)),
         "block_dequant": Kernel(quantise.dequantise, quantise.refusal),
         **dict.fromkeys(DECODER_OPS, Kernel(decoder.run)),
+        "kv_encode": Kernel(cache.encode),
+        "kv_decode": Kernel(cache.decode),
+        "kv_attend": Kernel(cache.attend),
     },
     unusable=extension.unusable,
     detail=lambda: f"C++ kernels, {extension.isa_name()}",

@@ -3,7 +3,7 @@
 from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.reference import decoder, indexer, quantise, topk
+from npu_ops.backends.reference import attend, codecs, decoder, indexer, quantise, topk
 
 BACKEND = Backend(
     name="reference",
@@ -16,6 +16,9 @@ BACKEND = Backend(
         **dict.fromkeys(QUANTISING_OPS, Kernel(quantise.quantise)),
         "block_dequant": Kernel(quantise.dequantise),
         **dict.fromkeys(DECODER_OPS, Kernel(decoder.run)),
+        "kv_encode": Kernel(codecs.encode),
+        "kv_decode": Kernel(codecs.decode),
+        "kv_attend": Kernel(attend.run),
     },
     unusable=lambda: None,
     detail=lambda: "plain PyTorch",

@@ -1,0 +1,63 @@
+"""How one layer's keys and values become a pool's rows, and back."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_ops import cache_modes, checks
+from npu_ops.cache.layout import DTYPES, Stream
+from npu_ops.ops.kv_codec import kv_decode, kv_encode
+
+SIDES = ("key", "value")
+
+
+class KVFormat(NamedTuple):
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    key_mode: str
+    value_mode: str
+
+    def stream(self, side: str) -> Stream:
+        items, dtype = cache_modes.stored_row(self._mode(side), self.head_dim, self.dtype)
+        return Stream((self.num_kv_heads, items), dtype)
+
+    def encode(self, side: str, values: Tensor, backend: str | None) -> Tensor:
+        mode = self._mode(side)
+        if mode == "none":
+            return values.to(self.dtype)
+        narrow = values.float() if values.dtype == torch.float64 else values
+        rows: Tensor = kv_encode(narrow, mode, side, backend)
+        return rows
+
+    def decode(self, side: str, rows: Tensor, backend: str | None) -> Tensor:
+        mode = self._mode(side)
+        if mode == "none":
+            return rows
+        values: Tensor = kv_decode(rows, mode, self.head_dim, self.dtype, backend)
+        return values
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"dtype": str(self.dtype).removeprefix("torch.")}
+
+    def _mode(self, side: str) -> str:
+        return self.key_mode if side == "key" else self.value_mode
+
+
+def as_format(
+    num_kv_heads: int, head_dim: int, dtype: torch.dtype, key_mode: str, value_mode: str
+) -> KVFormat:
+    checks.check_dtype("dtype", dtype, cache_modes.DTYPES)
+    return KVFormat(
+        checks.as_size("num_kv_heads", num_kv_heads, 1),
+        checks.as_size("head_dim", head_dim, 1, cache_modes.MAX_WIDTH),
+        dtype,
+        checks.as_choice("key_mode", key_mode, cache_modes.MODES),
+        checks.as_choice("value_mode", value_mode, cache_modes.MODES),
+    )
+
+
+def from_json(described: dict[str, Any]) -> KVFormat:
+    heads, width, dtype, *modes = (described[name] for name in KVFormat._fields)
+    return as_format(heads, width, DTYPES[dtype], *modes)
