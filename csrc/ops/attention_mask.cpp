@@ -43,7 +43,7 @@ Run run_of(const MaskRule& rule, int64_t row, int64_t queries, int64_t keys) {
       return {0, keys};
     case MaskType::kBidirectional:
     case MaskType::kBidirectionalGlm:
-      return {0, row == queries - 1 ? keys : keys - 1};
+      return {0, row == queries - 1 ? keys : greater(0, keys - 1)};
     case MaskType::kSlidingWindow:
       return {greater(0, end - rule.window), end};
     case MaskType::kBlockSparse: {

@@ -20,7 +20,7 @@ class Side {
                 is_plain() ? Owned::kContiguous : Owned::kSomeGaps),
         decoded_(DType::kFloat32, {pages * page_size, heads, width}, random, Owned::kContiguous) {
     source_.fill_factors(random);
-    const int64_t bytes = row_bytes({codec, width});
+    const int64_t bytes = npu_ops::row_bytes({codec, width});
     stored = {source_.data,
               DType::kUInt8,
               {pages, page_size, heads, bytes},
