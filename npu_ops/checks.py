@@ -22,6 +22,16 @@ FLOAT_DTYPES = (
     torch.float8_e5m2fnuz,
     torch.float8_e8m0fnu,
 )
+STORED_DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    *INDEX_DTYPES,
+    *WIDE_FLOAT_DTYPES,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+)
 
 INT32_MAX = (1 << 31) - 1
 MAX_KEYS = 1 << 28

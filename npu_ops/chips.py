@@ -12,6 +12,7 @@ from npu_ops.codes import FORMATS, HIFLOAT8
 from npu_ops.limits import Sizes, first_reason, why_not
 
 HALVES = (torch.float16, torch.bfloat16)
+ABSORBED_MLA, PER_TILE = 2, 2  # the only attention_mode, and the only key_quant_mode
 Dtypes = tuple[torch.dtype, ...]
 _ALL_FP16 = (torch.float16, torch.float16, torch.float16)
 _FP32_SCALES = (torch.bfloat16, torch.float32, torch.float32)
@@ -40,7 +41,15 @@ class Chip(NamedTuple):
     # The indexer sorts fp32 scores. Otherwise it selects on bfloat16 ones, in no order.
     sorts: bool
 
+    attention_heads: Sizes | Collection[int]
+    attended_codes: Dtypes
+    sparse_block: int  # the largest
+    sinks: bool
+    # Otherwise attention reads no more entries than a row has visible keys.
+    reads_every_entry: bool
+
     scattered: Dtypes
+    scatter_skips: bool  # it is known to skip index -1
 
     def why_not_block_quant(
         self, x: torch.dtype, code: torch.dtype, rows: int, columns: int, dst_type_max: float
@@ -78,6 +87,26 @@ class Chip(NamedTuple):
             why_not("sparse_count", k, _FLOAT_TOP_K if dtype in HALVES else _QUANTISED_TOP_K),
         )
 
+    def why_not_attention(
+        self,
+        dtype: torch.dtype,
+        heads: int,
+        kv_heads: int,
+        width: int,
+        rope: int,
+        page_size: int | None,
+        sinks: bool,
+    ) -> str | None:
+        return self.said(
+            why_not("query", dtype, HALVES),
+            why_not("query's heads", heads, self.attention_heads),
+            why_not("key's heads", kv_heads, (1,)),
+            why_not("query's channels", width, (512,)),
+            why_not("query_rope's channels", rope, (64,)),
+            None if page_size is None else why_not("key's block size", page_size, _PAGE_SIZES),
+            "sinks: expected None, got a tensor" if sinks and not self.sinks else None,
+        )
+
     def float_weights(self, query: torch.dtype) -> Dtypes:
         return (query, torch.float32) if self.fp32_weights else (query,)
 
@@ -106,7 +135,13 @@ _A2 = Chip(
     fp32_weights=True,
     factors={torch.int8: (_ALL_FP16,)},
     sorts=True,
+    attention_heads=(1, 2, 4, 8, 16, 32, 64, 128),
+    attended_codes=(torch.int8,),
+    sparse_block=128,
+    sinks=False,
+    reads_every_entry=False,
     scattered=(*HALVES, torch.float32, torch.bool, torch.int64, torch.int8),
+    scatter_skips=False,
 )
 _A3 = _A2._replace(name="A3", device_name="Ascend910_9391", soc_versions=range(250, 260))
 _A5 = Chip(
@@ -127,6 +162,12 @@ _A5 = Chip(
         HIFLOAT8: (_FP32_SCALES,),
     },
     sorts=False,
+    attention_heads=Sizes(128),
+    attended_codes=(torch.int8, torch.float8_e4m3fn, HIFLOAT8),
+    sparse_block=1,
+    sinks=True,
+    reads_every_entry=True,
     scattered=(*_A2.scattered, torch.float8_e4m3fn, torch.float8_e5m2),
+    scatter_skips=True,
 )
 CHIPS = {chip.name: chip for chip in (_A2, _A3, _A5)}

@@ -4,6 +4,7 @@ A canonical tensor is a view [outer, inner, heads, ...]. Each (outer, inner) slo
 row, which belongs to one request and sees that request's keys [start, end).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from npu_ops import checks
 
 LAYOUTS = ("BSND", "BNSD", "TND")
 _AXES = {"BSND": "[B, S, N, D]", "BNSD": "[B, N, S, D]", "TND": "[T, N, D]"}
+
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Placement(NamedTuple):
@@ -98,6 +101,11 @@ class Batch(NamedTuple):
         sees = (tokens_left > 0) & (start < end)
         return Rows(request, start * sees, end * sees)
 
+    def live_rows(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return each slot's request, and whether it holds a query and not padding."""
+        request, tokens_left = self._query_slots(device)
+        return request, tokens_left > 0
+
     def check_values(self) -> None:
         self.queries.check_values()
         self.keys.check_values()
@@ -131,6 +139,10 @@ def to_canonical(tensor: Tensor, layout: str) -> Tensor:
     return tensor.transpose(1, 2) if layout == "BNSD" else tensor.unsqueeze(0)
 
 
+def from_canonical(tensor: Tensor, layout: str) -> Tensor:
+    return tensor[0] if layout == "TND" else to_canonical(tensor, layout)
+
+
 def one_head_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     """Return a shape in `layout` with N = 1 and no D.
 
@@ -143,6 +155,18 @@ def one_head_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
 
 def check_layout(name: str, tensor: Tensor, layout: str) -> None:
     checks.check_rank(name, tensor, len(layout), _AXES[layout])
+
+
+def describe_queries(query: Tensor, layout: str, lens: Tensor | None) -> tuple[int, Placement]:
+    """Return the number of requests, and how the canonical `query` holds them."""
+    requests, packed = query.shape[0], layout == "TND"
+    if packed:
+        if lens is None:
+            checks.refuse("query_lens", "each request's length, since the layout is TND", None)
+        checks.check_rank("query_lens", lens, 1, "[B]")
+        requests = lens.shape[0]
+    checks.check_tensor("query_lens", lens, (requests,), checks.INDEX_DTYPES, query.device)
+    return requests, Placement(query.shape[0], query.shape[1], packed, None, lens, "query_lens")
 
 
 def describe_batch(
@@ -160,15 +184,9 @@ def describe_batch(
     query_outer, query_inner, _, _ = query.shape
     key_outer, key_inner, _, _ = key.shape
 
-    requests = query_outer
-    if packed:
-        if query_lens is None:
-            checks.refuse("query_lens", "each request's length, since the layout is TND", None)
-        checks.check_rank("query_lens", query_lens, 1, "[B]")
-        requests = query_lens.shape[0]
+    requests, queries = describe_queries(query, layout, query_lens)
     if key_lens is None and (packed or block_table is not None):
         checks.refuse("key_lens", "each request's length, since the keys are TND or paged", None)
-    checks.check_tensor("query_lens", query_lens, (requests,), checks.INDEX_DTYPES, device)
     checks.check_tensor("key_lens", key_lens, (requests,), checks.INDEX_DTYPES, device)
     if block_table is not None:
         check_table(block_table, requests, device)
@@ -183,7 +201,7 @@ def describe_batch(
     packed_keys = packed and block_table is None
     return Batch(
         requests,
-        Placement(query_outer, query_inner, packed, None, query_lens, "query_lens"),
+        queries,
         Placement(key_outer, key_inner, packed_keys, block_table, key_lens, "key_lens"),
         causal,
         key_ranges,

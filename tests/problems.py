@@ -46,29 +46,36 @@ def random_requests(
     ]
 
 
-def _junk(shape, like):
+def junk(shape, like):
     """What must never affect a result."""
     if like.is_floating_point():
         return torch.full(shape, torch.nan).to(like.dtype)
     return torch.full(shape, -128 if like.dtype == torch.int8 else -(10**9), dtype=like.dtype)
 
 
-def _dense(parts, layout, spare, has_heads=True):
+def dense(parts, layout, spare, has_heads=True):
     inner = parts[0].shape[1:]
     if layout == "TND":
-        return torch.cat([*parts, _junk((spare, *inner), parts[0])])
-    stored = _junk((len(parts), max(map(len, parts)) + spare, *inner), parts[0])
+        return torch.cat([*parts, junk((spare, *inner), parts[0])])
+    stored = junk((len(parts), max(map(len, parts)) + spare, *inner), parts[0])
     for slots, part in zip(stored, parts, strict=True):
         slots[: len(part)] = part
     return stored.transpose(1, 2).contiguous() if layout == "BNSD" and has_heads else stored
 
 
-def _paged(parts, table, page_count, page_size):
-    pages = _junk((page_count, page_size, *parts[0].shape[1:]), parts[0])
+def paged(parts, table, page_count, page_size):
+    pages = junk((page_count, page_size, *parts[0].shape[1:]), parts[0])
     for ids, part in zip(table.tolist(), parts, strict=True):
         for page, rows in zip(ids, part.split(page_size) if len(part) else [], strict=False):
             pages[page, : len(rows)] = rows
     return pages
+
+
+def shuffled_table(requests, page_size, spare, dtype):
+    counts = [-(-len(each.key) // page_size) for each in requests]
+    page_count = sum(counts) + spare
+    ids = torch.randperm(page_count, dtype=dtype)[: sum(counts)].split(counts)
+    return dense(ids, "BSND", spare), page_count
 
 
 def stored(requests, layout="BSND", page_size=None, spare=0, index_dtype=torch.int32):
@@ -76,25 +83,23 @@ def stored(requests, layout="BSND", page_size=None, spare=0, index_dtype=torch.i
     arguments = {"layout": layout}
     for name in ("query", "weights", "query_scale"):
         if getattr(requests[0], name) is not None:
-            arguments[name] = _dense([getattr(each, name) for each in requests], layout, spare)
+            arguments[name] = dense([getattr(each, name) for each in requests], layout, spare)
     if requests[0].ranges is not None:
         ranges = [each.ranges.to(index_dtype) for each in requests]
-        arguments["key_ranges"] = _dense(ranges, layout, spare, has_heads=False)
+        arguments["key_ranges"] = dense(ranges, layout, spare, has_heads=False)
     arguments["query_lens"] = torch.tensor([len(r.query) for r in requests], dtype=index_dtype)
     arguments["key_lens"] = torch.tensor([len(r.key) for r in requests], dtype=index_dtype)
 
     if page_size:
-        counts = [-(-len(each.key) // page_size) for each in requests]
-        page_count = sum(counts) + spare
-        ids = torch.randperm(page_count, dtype=index_dtype)[: sum(counts)].split(counts)
-        table = arguments["block_table"] = _dense(ids, "BSND", spare)
+        table, page_count = shuffled_table(requests, page_size, spare, index_dtype)
+        arguments["block_table"] = table
     for name in ("key", "key_scale"):
         if getattr(requests[0], name) is not None:
             parts = [getattr(each, name).unsqueeze(1) for each in requests]
             arguments[name] = (
-                _paged(parts, table, page_count, page_size)
+                paged(parts, table, page_count, page_size)
                 if page_size
-                else _dense(parts, layout, spare)
+                else dense(parts, layout, spare)
             )
     return arguments
 
@@ -166,6 +171,6 @@ def scattered(tensor, random):
     """The same values, with the axes stored in a random order, with gaps and an offset."""
     order = random.sample(range(tensor.ndim), tensor.ndim)
     steps = [random.choice([1, 1, 2]) for _ in order]
-    room = _junk([1 + tensor.shape[a] * step for a, step in zip(order, steps, strict=True)], tensor)
+    room = junk([1 + tensor.shape[a] * step for a, step in zip(order, steps, strict=True)], tensor)
     view = room[tuple(slice(1, None, step) for step in steps)]
     return view.permute(np.argsort(order).tolist()).copy_(tensor)

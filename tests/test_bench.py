@@ -10,12 +10,13 @@ import torch
 from npu_ops import (
     KVCache,
     block_dequant,
+    indexer_prolog,
     lightning_indexer_scores,
     npu_dynamic_block_quant,
     per_token_quant,
     testing,
 )
-from npu_ops.bench import cache, decoder, indexer, peers, quant, timing
+from npu_ops.bench import cache, decoder, indexer, peers, quant, sparse, timing, writers
 
 METHODS = [
     (dtype, peers.Method(*product, key_chunk=64, row_chunk=4))
@@ -56,6 +57,27 @@ def test_the_attention_peers_attend(queries):
     ours.append(key, value)
     for peer in cache.attention_peers(query, key, value).values():
         torch.testing.assert_close(peer().view(6, queries, 16).transpose(0, 1), ours.attend(query))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_the_sparse_attention_peers_attend(dtype):
+    torch.manual_seed(0)
+    pages, given = (
+        sparse.latent_pages(384, dtype),
+        (torch.randn(4, 576).bfloat16() / 4, torch.arange(3, 384, 9)),
+    )
+    expected = sparse.ours(pages)(*given).float()
+    for peer in sparse.peers(pages).values():
+        torch.testing.assert_close(peer(*given).float(), expected, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("product", [torch.bfloat16, torch.float32], ids=str)
+def test_the_prolog_formula_does_the_ops_work(product):
+    given = [writers.prolog_inputs(3, torch.int8) for _ in range(2)]
+    ours, formula = indexer_prolog(*given[0]), writers.prolog_formula(product, *given[1])
+    for mine, theirs in zip((*ours, *given[0][7:9]), (*formula, *given[1][7:9]), strict=True):
+        steps = 0 if mine.is_floating_point() else 2
+        torch.testing.assert_close(theirs.float(), mine.float(), rtol=0.02, atol=steps)
 
 
 def test_peak_anonymous_bytes_sees_memory_that_was_freed_again():

@@ -32,14 +32,13 @@ def test_check_passes_on_every_instruction_set(capsys):
 @pytest.mark.parametrize("op", dispatch.OPS)
 def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys, op):
     kernels = BACKENDS["reference"].kernels
-    name = "lightning_indexer_scores" if "indexer" in op else op
+    name = "lightning_indexer_scores" if "lightning" in op else op
     real = kernels[name]
 
     def run_backwards(call):
         real.run(call)
-        outputs = (
-            getattr(call, field, None) for field in ("out", "scales", "indices", "scores", "rows")
-        )
+        fields = "out", "scales", "indices", "scores", "cache", "rows"
+        outputs = (getattr(call, field, None) for field in fields)
         result = next(each for each in outputs if each is not None)
         if isinstance(result, tuple):
             result = next(each for each in result if each is not None)

@@ -52,8 +52,10 @@ struct Tensor {
     return reinterpret_cast<T*>(data);
   }
 
-  int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {
-    return dtype == DType::kInt32 ? read<int32_t>(at(i, j, k)) : read<int64_t>(at(i, j, k));
+  int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const { return integer_at(at(i, j, k)); }
+
+  int64_t integer_at(const char* address) const {
+    return dtype == DType::kInt32 ? read<int32_t>(address) : read<int64_t>(address);
   }
 
  private:

@@ -3,13 +3,14 @@
 
 #include <cstdint>
 
-#include "core/integers.h"
+#include "core/numbers.h"
 #include "core/tensor.h"
 
 namespace npu_ops {
 
 // How one head's key or value is stored. docs/kv-cache.md has the layouts.
-enum class Codec { kFloat32, kFloat16, kBFloat16, kInt8, kTq3, kTq4 };
+// The last two are bare codes, whose scales lie elsewhere.
+enum class Codec { kFloat32, kFloat16, kBFloat16, kInt8, kTq3, kTq4, kInt8Codes, kFloat8Codes };
 
 // TQ's block. In fp32, every row is padded with zeros to a whole number of these.
 constexpr int kBlockChannels = 32;
@@ -25,12 +26,15 @@ static constexpr bool is_rotated(Codec codec) {
   return codec == Codec::kTq3 || codec == Codec::kTq4;
 }
 
+static inline void prefetch_to_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
+
 struct RowFormat {
   Codec codec;
   int64_t width;
 };
 
 static constexpr int64_t row_bytes(RowFormat format) {
+  if (format.codec >= Codec::kInt8Codes) return format.width;
   if (format.codec == Codec::kInt8) return format.width + 8;
   if (!is_rotated(format.codec)) return format.width * (format.codec == Codec::kFloat32 ? 4 : 2);
   return ceil_div(format.width, kBlockChannels) * (format.codec == Codec::kTq3 ? 14 : 18);
@@ -41,16 +45,19 @@ struct TileRows {
   RowFormat format;
   const char* const* starts;
   int64_t offset;
-  const char* const* upcoming;  // as many rows to prefetch
+  const char* const* upcoming;    // as many rows to prefetch
+  const float* scales = nullptr;  // for bare codes: [row][block]
+  const char* const* upcoming_scales = nullptr;
 };
 
 // Queries that share their keys, and their running softmax. `rows` is 1, 2 or 4 in a narrow panel,
-// and whole vectors in a wide one. Logits are in powers of two.
+// and whole vectors in a wide one. Logits are in powers of two once scaled.
 struct Panel {
   int64_t rows;
   int64_t key_width, value_width;  // padded
-  float* queries;                  // narrow: [rows][key_width]; wide: [key_width][rows]
-  float* sums;                     // of weighted values, laid out likewise
+  float scale;
+  float* queries;  // narrow: [rows][key_width]; wide: [key_width][rows]
+  float* sums;     // of weighted values, laid out likewise
   // These three fill at least a vector. Entry i is for row i % rows.
   float *peaks, *totals;  // the largest logit; a share of the weights' sum
   int32_t* ends;          // a row sees the keys before this position
@@ -59,6 +66,28 @@ struct Panel {
 struct TileSpan {
   int32_t first, count;  // positions
   bool masked;           // whether the tile is short, or some row ends within it
+};
+
+// A tile's rows, decoded for wide panels. Strides are in 32-bit words.
+struct StagedTile {
+  const float *keys, *values;
+  int64_t key_stride, value_stride;
+  const char* const* upcoming;  // cache lines to prefetch meanwhile
+  int64_t upcoming_count;
+};
+
+// To rows `stride` words apart, `count` rounded up to 16 of them. TQ stays rotated.
+using StageRows = void (*)(const TileRows&, int64_t count, float* out, int64_t stride);
+using AttendWide = void (*)(const Panel&, TileSpan, const StagedTile&);
+
+// Wide panels in bfloat16. A word of queries or keys holds two channels, and one of values two
+// keys.
+struct PairKernels {
+  StageRows stage;
+  // From staged rows to the values' form.
+  void (*pair_rows)(const float* staged, int64_t count, int64_t width, int64_t stride, float* out,
+                    int64_t out_stride);
+  AttendWide attend;
 };
 
 struct AttentionKernels {
@@ -72,12 +101,14 @@ struct AttentionKernels {
   void (*rotate)(float* values, int64_t padded_width, bool back);
   void (*narrow)(const float* values, int64_t count, DType dtype, char* out);
 
-  // To fp32 rows `stride` apart, `count` rounded up to 16 of them. TQ stays rotated.
-  void (*stage)(const TileRows&, int64_t count, float* out, int64_t stride);
-  // Each adds a tile to a panel. The first needs rows of whole blocks; the second, staged ones.
+  StageRows stage;
+  // Each adds a tile to a panel. The first needs rows of whole blocks, and no bare codes.
   void (*attend_narrow)(const Panel&, TileSpan, const TileRows& keys, const TileRows& values);
-  void (*attend_wide)(const Panel&, TileSpan, const float* keys, int64_t key_stride,
-                      const float* values, int64_t value_stride);
+  AttendWide attend_wide;
+  // Of 32-bit words, in whole vectors of rows and multiples of 4 columns.
+  void (*transpose)(const float* source, int64_t rows, int64_t columns, int64_t stride, float* out,
+                    int64_t out_stride);
+  const PairKernels* pairs;  // null without the instruction
 };
 
 }  // namespace npu_ops

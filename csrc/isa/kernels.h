@@ -70,9 +70,11 @@ struct BlockTile {
 };
 
 struct ScaleRule {
-  bool fastdeploy;                  // or else Ascend's
-  float largest_code, ceiling;      // for Ascend's
-  bool fine_grained, power_of_two;  // for FastDeploy's, whose codes are e4m3
+  bool fastdeploy;              // or else Ascend's
+  float largest_code, ceiling;  // for Ascend's
+  bool fine_grained;            // for FastDeploy's, whose codes are e4m3
+  bool power_of_two;
+  float least_peak = 0;  // for Ascend's
 };
 
 // Each is [block row][block column] for one tile, padded to a multiple of kMaxLanes.
@@ -96,6 +98,13 @@ struct CodeRow {
   const float* scales;
 };
 
+// One token's angles. The channels that turn are 2 * pairs from `first` on.
+struct Rope {
+  const float *cos, *sin;  // one for each pair; if interleaved, for each channel, with sin's sign
+  int64_t first, pairs;
+  bool interleaved;
+};
+
 struct Kernels {
   Scorer int8, float8, bfloat16, float16, float32;
 
@@ -115,6 +124,8 @@ struct Kernels {
   void (*decode_row)(const CodeRow&, DType dtype, char* out);
 
   AttentionKernels attention;
+  // Turns `count` fp32 rows in place, and then takes their Hadamard transform if asked.
+  void (*rotate_index_rows)(const Rope&, bool hadamard, float* rows, int64_t count, int64_t width);
 };
 
 }  // namespace npu_ops

@@ -36,13 +36,27 @@ struct Int8Reader {
   }
 };
 
-// The codes alone, for callers that apply a row's scale and bias to something smaller.
+// The codes alone, for callers that apply the scales themselves.
 struct Int8CodeReader : Int8Reader {
   template <int Count>
   static NPU_OPS_INLINE void read(const char* row, int64_t, int64_t channel, F32* out) {
     NPU_OPS_UNROLL
     for (int v = 0; v < Count; ++v)
       out[v] = Int8Code::value(load_bytes(row + channel + v * kLanes));
+  }
+};
+
+struct Float8CodeReader : Int8Reader {
+  template <int Count>
+  static NPU_OPS_INLINE void read(const char* row, int64_t, int64_t channel, F32* out) {
+    typedef uint8_t Codes __attribute__((vector_size(2 * kLanes)));
+    NPU_OPS_UNROLL
+    for (int v = 0; v < Count; v += 2) {
+      const U16 codes = __builtin_convertvector(load<Codes>(row + channel + v * kLanes), U16);
+      const U32 halves = high_e4m3_bytes_as_halves(codes << 8);
+      out[v] = load_halves(reinterpret_cast<const char*>(&halves)) * 256.0f;
+      out[v + 1] = load_halves(reinterpret_cast<const char*>(&halves) + 2 * kLanes) * 256.0f;
+    }
   }
 };
 
@@ -65,6 +79,7 @@ struct TqReader {
   }
 };
 
+// For any codec but bare codes.
 template <class Int8 = Int8Reader, class Visit>
 NPU_OPS_INLINE void with_reader(Codec codec, Visit visit) {
   switch (codec) {
@@ -78,46 +93,9 @@ NPU_OPS_INLINE void with_reader(Codec codec, Visit visit) {
       return visit(Int8{});
     case Codec::kTq3:
       return visit(TqReader<3>{});
-    case Codec::kTq4:
+    default:
       return visit(TqReader<4>{});
   }
-}
-
-NPU_OPS_INLINE void prefetch_to_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
-
-template <class Reader>
-void stage_with(const TileRows& tile, int64_t count, float* out, int64_t stride) {
-  constexpr int kItemBytes = Reader::kItemBytes;
-  const int64_t width = tile.format.width, bytes = row_bytes(tile.format);
-  const int64_t rest = kItemBytes ? width % kBlockChannels : 0;
-  for (int64_t i = 0; i < ceil_div(count, 16) * 16; ++i, out += stride) {
-    const char* const row = tile.starts[i] + tile.offset;
-    for (int64_t byte = 0; byte < bytes; byte += 64) prefetch_to_l2(tile.upcoming[i] + byte);
-    prefetch_to_l2(tile.upcoming[i] + bytes - 1);
-    F32 block[kBlockVectors];
-    for (int64_t channel = 0; channel < width - rest; channel += kBlockChannels) {
-      Reader::template read<kBlockVectors>(row, width, channel, block);
-      NPU_OPS_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) store(out + channel + v * kLanes, block[v]);
-    }
-    if (rest) {
-      // As a row of one whole block, with whatever follows the items.
-      char last[kBlockChannels * kItemBytes + 8] = {};
-      std::memcpy(last, row + (width - rest) * kItemBytes, rest * kItemBytes);
-      std::memcpy(last + kBlockChannels * kItemBytes, row + width * kItemBytes,
-                  bytes - width * kItemBytes);
-      Reader::template read<kBlockVectors>(last, kBlockChannels, 0, block);
-      for (int v = 0; v < kBlockVectors; ++v) {
-        const I32 channels = lane_numbers() + v * kLanes;
-        store(out + width - rest + v * kLanes, channels < int32_t(rest) ? block[v] : F32{});
-      }
-    }
-  }
-}
-
-void stage(const TileRows& tile, int64_t count, float* out, int64_t stride) {
-  with_reader(tile.format.codec,
-              [&](auto reader) { stage_with<decltype(reader)>(tile, count, out, stride); });
 }
 
 }  // namespace

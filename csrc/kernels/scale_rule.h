@@ -11,8 +11,13 @@ struct Scaling {
   I32 fits;  // no quotient is NaN or can round past the largest code
 };
 
+NPU_OPS_INLINE F32 up_to_power_of_two(F32 size) {
+  return (F32)(((U32)size + 0x7fffff) & 0x7f800000);
+}
+
 NPU_OPS_INLINE Scaling by_ascend_rule(const ScaleRule& rule, F32 peak, I32 finite) {
-  const F32 fitting = peak / rule.largest_code;
+  F32 fitting = larger(peak, splat(rule.least_peak)) / rule.largest_code;
+  if (rule.power_of_two) fitting = up_to_power_of_two(fitting);
   const F32 scale = fitting < rule.ceiling ? fitting : splat(rule.ceiling);
   return {scale, splat(1.0f), scale > 0.0f ? scale : splat(1.0f), finite & (scale == fitting)};
 }
@@ -25,7 +30,7 @@ NPU_OPS_INLINE Scaling by_fastdeploy_rule(const ScaleRule& rule, F32 peak, I32 f
   F32 divisor = larger(peak * shrink, splat(1e-10f)) * (rule.fine_grained ? 7.0f : 1.0f);
   F32 scale = divisor / 448.0f, factor = shrink * 448.0f;
   if (rule.power_of_two) {
-    divisor = scale = (F32)(((U32)larger(scale, splat(1e-10f)) + 0x7fffff) & 0x7f800000);
+    divisor = scale = up_to_power_of_two(larger(scale, splat(1e-10f)));
     factor = shrink;
   }
   const F32 nan = splat(__builtin_nanf(""));

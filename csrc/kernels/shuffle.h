@@ -77,21 +77,22 @@ NPU_OPS_INLINE F32 butterflies_within(F32 lanes) {
   if constexpr (Gap >= kLanes) {
     return lanes;
   } else {
-    const U32 upper_signs = (U32)((lane_numbers() & Gap) != 0) << 31;
-    return butterflies_within<2 * Gap>(Partners<Gap>::swap(lanes) +
-                                       (F32)((U32)lanes ^ upper_signs));
+    const F32 signs = (lane_numbers() & Gap) != 0 ? splat(-1.0f) : splat(1.0f);
+    return butterflies_within<2 * Gap>(add_product(Partners<Gap>::swap(lanes), lanes, signs));
   }
 }
 
-// The same steps between whole vectors. `count` is a power of two.
-NPU_OPS_INLINE void butterflies_between(F32* vectors, int count) {
-  for (int gap = 1; gap < count; gap *= 2) {
-    for (int start = 0; start < count; start += 2 * gap) {
-      for (int i = start; i < start + gap; ++i) {
-        const F32 p = vectors[i], q = vectors[i + gap];
-        vectors[i] = p + q;
-        vectors[i + gap] = p - q;
-      }
+// The same steps between whole vectors. Count is a power of two.
+template <int Count>
+NPU_OPS_INLINE void butterflies_between(F32* vectors) {
+  if constexpr (Count > 1) {
+    butterflies_between<Count / 2>(vectors);
+    butterflies_between<Count / 2>(vectors + Count / 2);
+    NPU_OPS_UNROLL
+    for (int i = 0; i < Count / 2; ++i) {
+      const F32 p = vectors[i], q = vectors[i + Count / 2];
+      vectors[i] = p + q;
+      vectors[i + Count / 2] = p - q;
     }
   }
 }

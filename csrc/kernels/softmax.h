@@ -25,6 +25,10 @@ template <int KeysPerVector>
 NPU_OPS_INLINE F32 weigh(const Panel& panel, int64_t entry, TileSpan span, float* logits,
                          int64_t count, int64_t stride) {
   constexpr int kRows = kLanes / KeysPerVector;
+  if (panel.scale != 1) {
+    for (int64_t i = 0; i < count; ++i)
+      store(logits + i * stride, load<F32>(logits + i * stride) * panel.scale);
+  }
   if (span.masked) {
     const I32 ends = load<I32>(panel.ends + entry) - span.first;
     const I32 seen = (ends < span.count ? ends : splat(span.count)) - lane_numbers() / kRows;

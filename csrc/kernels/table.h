@@ -8,10 +8,12 @@
 #include "kernels/encode.h"
 #include "kernels/limit.h"
 #include "kernels/measure.h"
+#include "kernels/rope.h"
 #include "kernels/row_codec.h"
 #include "kernels/scale_rule.h"
 #include "kernels/score.h"
 #include "kernels/select.h"
+#include "kernels/stage.h"
 #include "kernels/widen.h"
 
 namespace npu_ops {
@@ -34,7 +36,7 @@ constexpr Scorer make_scorer(int64_t widest = INT64_MAX, const Scorer* wider = n
 }
 
 template <class Float8 = Float8Format, class BFloat16 = BFloat16Format>
-constexpr Kernels make_kernels(const Scorer& int8) {
+constexpr Kernels make_kernels(const Scorer& int8, const PairKernels* pairs = nullptr) {
   return {int8,
           make_scorer<KeyTile<Float8>>(),
           make_scorer<KeyTile<BFloat16>>(),
@@ -48,7 +50,8 @@ constexpr Kernels make_kernels(const Scorer& int8) {
           encode_blocks,
           decode_row,
           {kLanes, kWidestPanelVectors * kLanes, encode_rows, decode_cached_row, rotate, narrow,
-           stage, attend_narrow, attend_wide<>}};
+           stage<Float32Writer>, attend_narrow, attend_wide<Float32Words>, transpose, pairs},
+          rotate_index_rows};
 }
 
 }  // namespace

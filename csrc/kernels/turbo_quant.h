@@ -27,7 +27,7 @@ constexpr float kTqBoundaries[2][16] = {
 NPU_OPS_INLINE void hadamard_block(F32* block) {
   NPU_OPS_UNROLL
   for (int v = 0; v < kBlockVectors; ++v) block[v] = butterflies_within(block[v]);
-  butterflies_between(block, kBlockVectors);
+  butterflies_between<kBlockVectors>(block);
 }
 
 NPU_OPS_INLINE F32 tq_signs(int vector) {
@@ -94,7 +94,7 @@ struct TurboQuant {
 
       const F32 inverse = 1.0f / larger(sizes, splat(1e-10f));
       for (int i = 0; i < kBlockChannels; ++i) x[i] = x[i] * inverse * kTqSigns[i];
-      butterflies_between(x, kBlockChannels);
+      butterflies_between<kBlockChannels>(x);
       U32 words[Bits] = {};
       for (int i = 0; i < kBlockChannels; ++i) {
         const U32 index = index_of(x[i] * kOneOverRoot32);

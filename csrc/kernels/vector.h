@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/integers.h"
+#include "core/numbers.h"
 #include "isa/kernels.h"
 
 #define NPU_OPS_INLINE inline __attribute__((always_inline))

@@ -30,7 +30,6 @@ struct alignas(64) Worker {
   std::vector<QueryBlock> blocks;  // one for each KV head of a task
   Stage stage;
   TileAddresses keys, values;
-  Scratch<float> row;
 };
 
 class Attention {
@@ -57,11 +56,7 @@ class Attention {
     spans_ = std::clamp<int64_t>(length_ / kLeastSpan, 1,
                                  ceil_div(kEnoughTasks, head_groups * row_blocks));
     span_keys_ = ceil_div(length_, spans_ * kTileKeys) * kTileKeys;
-    if (spans_ > 1) {
-      partials_.resize(heads_ * rows_ * spans_);
-      float* sums = partial_sums_.reserve(partials_.size() * width_);
-      for (Partial& partial : partials_) partial.sums = (sums += width_) - width_;
-    }
+    if (spans_ > 1) partials_.reserve(heads_ * rows_, spans_, width_);
 
     std::vector<Worker> workers(threads);
     parallel_for(row_blocks * head_groups * spans_, threads, [&](int64_t task, int worker) {
@@ -72,7 +67,10 @@ class Attention {
                 lesser(heads_per_task, heads_ - first_head), task / row_blocks / head_groups},
                workers[worker]);
     });
-    if (spans_ > 1) parallel_for(heads_, threads, [&](int64_t head, int) { merge_spans(head); });
+    parallel_for(spans_ > 1 ? heads_ : 0, threads, [&](int64_t head, int) {
+      for (int64_t row = 0; row < rows_; ++row)
+        finish(partials_.merged(head * rows_ + row), head, row);
+    });
   }
 
  private:
@@ -120,10 +118,9 @@ class Attention {
   }
 
   void run_task(const Task& task, Worker& worker) {
-    float* const scratch = worker.row.reserve(width_);
     worker.blocks.resize(task.heads);
     for (int64_t i = 0; i < task.heads; ++i)
-      load_queries(task, task.first_head + i, worker.blocks[i], scratch);
+      load_queries(task, task.first_head + i, worker.blocks[i], worker.stage);
 
     const int64_t start = task.span * span_keys_;
     const int64_t end = lesser(start + span_keys_, end_of(task.first_row + task.rows - 1));
@@ -140,38 +137,27 @@ class Attention {
                             &worker.keys.upcoming[i * kTileKeys]};
         const TileRows values{value_format_, worker.values.starts, head * call_.values.stride[2],
                               &worker.values.upcoming[i * kTileKeys]};
-        worker.blocks[i].add_tile(first, lesser(kTileKeys, end - first), keys, values,
+        worker.blocks[i].add_tile({first, lesser(kTileKeys, end - first), keys, {}, values, false},
                                   worker.stage);
       }
     }
 
-    for (int64_t i = 0; i < task.heads * task.rows; ++i) {
-      const int64_t head = task.first_head + i / task.rows, row = task.first_row + i % task.rows;
-      Partial whole{0, 0, scratch};
-      Partial& partial = spans_ > 1 ? partials_[(head * rows_ + row) * spans_ + task.span] : whole;
-      worker.blocks[i / task.rows].read(i % task.rows, partial);
-      if (spans_ == 1) finish(partial, head, row);
+    for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head) {
+      worker.blocks[head - task.first_head].read(worker.stage, [&](int64_t i, Partial& partial) {
+        if (spans_ == 1) return finish(partial, head, task.first_row + i);
+        partials_.keep(head * rows_ + task.first_row + i, task.span, partial);
+      });
     }
   }
 
-  void load_queries(const Task& task, int64_t head, QueryBlock& block, float* scratch) const {
+  void load_queries(const Task& task, int64_t head, QueryBlock& block, Stage& stage) const {
     const Tensor& query = call_.query;
-    block.reset(kernels_, task.rows, key_format_, value_format_);
-    for (int64_t i = 0; i < task.rows; ++i) {
+    const AttentionForm form{key_format_, 0, value_format_, call_.scale, false};
+    block.reset(kernels_, form, task.rows, stage, [&](int64_t i, float* out) {
       const int64_t row = task.first_row + i;
-      kernels_.widen(row_of(query, head, row), query.stride[2], query.dtype, query.shape[2],
-                     scratch);
-      std::fill(scratch + query.shape[2], scratch + width_, 0.0f);
-      block.set_query(i, scratch, call_.scale, end_of(row));
-    }
-  }
-
-  void merge_spans(int64_t head) {
-    for (int64_t row = 0; row < rows_; ++row) {
-      Partial* const spans = &partials_[(head * rows_ + row) * spans_];
-      for (int64_t span = 1; span < spans_; ++span) spans[0].merge(spans[span], width_);
-      finish(spans[0], head, row);
-    }
+      kernels_.widen(row_of(query, head, row), query.stride[2], query.dtype, query.shape[2], out);
+      return end_of(row);
+    });
   }
 
   void finish(Partial& partial, int64_t head, int64_t row) const {
@@ -184,8 +170,7 @@ class Attention {
   const int64_t width_, heads_, group_, rows_, length_;
   std::vector<int64_t> pages_;
   int64_t spans_ = 1, span_keys_ = 0;
-  std::vector<Partial> partials_;  // [head][row][span]
-  Scratch<float> partial_sums_;
+  SpanResults partials_;  // for [head][row]
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/huge_pages.h"
-#include "core/integers.h"
+#include "core/numbers.h"
 #include "core/parallel.h"
 
 namespace npu_ops {

@@ -37,7 +37,8 @@ Batch::Batch(const BatchLayout& layout, const Tensor& query, const Tensor& key)
         if (start < 0 || stop < 0) throw OutOfRange("a key range is negative");
         end = std::min(end, stop);
       }
-      if (start < end) rows_[outer * query_room + inner] = {request, start, end};
+      if (start >= end) start = end = 0;
+      rows_[outer * query_room + inner] = {request, start, end, keys};
     }
     if (layout.queries.packed) query_offset += queries;
     if (keys_.packed) key_offset += keys;

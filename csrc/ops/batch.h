@@ -26,6 +26,7 @@ struct BatchLayout {
 // A query that sees the keys [start, end) of its request; none if start == end.
 struct Row {
   int64_t request = 0, start = 0, end = 0;
+  int64_t keys = -1;  // all that the request has; -1 for padding
 
   int64_t count() const { return end - start; }
 };
@@ -54,6 +55,17 @@ class Batch {
       start += count;
       slot = 0;
     }
+  }
+
+  struct Slot {
+    int64_t outer, inner;
+  };
+  Slot locate(int64_t request, int64_t position) const {
+    Slot slot{};
+    for_each_run(request, position, position + 1, [&](int64_t outer, int64_t inner, int64_t) {
+      slot = {outer, inner};
+    });
+    return slot;
   }
 
  private:

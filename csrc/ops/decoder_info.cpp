@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/integers.h"
+#include "core/numbers.h"
 
 namespace npu_ops {
 namespace {
@@ -11,7 +11,6 @@ namespace {
 using Lengths = std::vector<int64_t>;
 
 constexpr int64_t kPackedMaskRows = 128;
-constexpr float kLog2OfE = 1.4426950408889634;
 
 constexpr int64_t as_is(int64_t length) { return length; }
 constexpr int64_t packed_rows(int64_t length) {

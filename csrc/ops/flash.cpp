@@ -2,126 +2,164 @@
 
 #include <algorithm>
 #include <cfloat>
-#include <cmath>
 
 namespace npu_ops {
 namespace {
 
-constexpr float kLog2OfE = 1.4426950408889634;
 // Beyond this, staging a tile once costs less than decoding it for each narrow panel.
 constexpr int64_t kMostNarrowRows = 2 * kNarrowPanel;
 
 // An odd number of cache lines, so that a tile's rows spread over the cache's sets.
-int64_t staged_stride(RowFormat format) { return padded_width(format.width) + 16; }
+int64_t stride_for(int64_t words) { return words | 16; }
 
-float* stage_rows(const AttentionKernels& kernels, const TileRows& rows, int64_t count,
-                  Scratch<float>& room) {
-  const int64_t stride = staged_stride(rows.format);
-  float* const staged = room.reserve(kTileKeys * stride);
-  kernels.stage(rows, count, staged, stride);
-  return staged;
+bool narrow_panels_read(RowFormat format) {
+  return is_rotated(format.codec) ||
+         (format.codec < Codec::kInt8Codes && format.width % kBlockChannels == 0);
 }
 
-// Narrow panels read whole blocks, so other widths go through fp32.
-void pad_to_blocks(const AttentionKernels& kernels, TileRows& rows, int64_t count,
-                   Scratch<float>& room, const char** starts) {
-  if (is_rotated(rows.format.codec) || rows.format.width % kBlockChannels == 0) return;
-  const float* const staged = stage_rows(kernels, rows, count, room);
+int64_t lines_of(const TileRows& rows) { return kTileKeys * (row_bytes(rows.format) / 64 + 3); }
+
+// Lists the cache lines of the next tile, row by row.
+int64_t list_upcoming(const Tile& tile, Scratch<const char*>& room) {
+  const char** const first =
+      room.reserve(lines_of(tile.keys) + lines_of(tile.rope) + lines_of(tile.values));
+  const char** next = first;
+  const TileRows* const parts[] = {&tile.keys, &tile.rope,
+                                   tile.values_are_keys ? nullptr : &tile.values};
   for (int i = 0; i < kTileKeys; ++i) {
-    starts[i] = reinterpret_cast<const char*>(staged + i * staged_stride(rows.format));
+    for (const TileRows* part : parts) {
+      if (!part || !part->upcoming) continue;
+      const auto start = reinterpret_cast<uintptr_t>(part->upcoming[i]);
+      const uintptr_t end = start + row_bytes(part->format);
+      for (uintptr_t line = start & -64; line < end; line += 64)
+        *next++ = reinterpret_cast<const char*>(line);
+      if (part->upcoming_scales) *next++ = part->upcoming_scales[i];
+    }
   }
-  rows = {{Codec::kFloat32, padded_width(rows.format.width)}, starts, 0, starts};
+  return next - first;
+}
+
+TileRows as_rows(const float* staged, int64_t stride, int64_t width, const char** starts) {
+  for (int i = 0; i < kTileKeys; ++i)
+    starts[i] = reinterpret_cast<const char*>(staged + i * stride);
+  return {{Codec::kFloat32, width}, starts, 0, starts};
 }
 
 }  // namespace
 
-void Partial::merge(const Partial& other, int64_t width) {
-  const float joint_peak = std::max(peak, other.peak);
-  const float mine = std::exp2(peak - joint_peak), theirs = std::exp2(other.peak - joint_peak);
-  for (int64_t i = 0; i < width; ++i) sums[i] = sums[i] * mine + other.sums[i] * theirs;
-  total = total * mine + other.total * theirs;
-  peak = joint_peak;
-}
-
-void Partial::finish(const Kernels& kernels, RowFormat values, DType dtype, char* out) {
-  const int64_t width = padded_width(values.width);
-  const float share = total == 0 ? 0 : 1 / total;
-  for (int64_t i = 0; i < width; ++i) sums[i] *= share;
-  if (is_rotated(values.codec)) kernels.attention.rotate(sums, width, true);
-  kernels.attention.narrow(sums, values.width, dtype, out);
-}
-
-void QueryBlock::reset(const Kernels& kernels, int64_t rows, RowFormat keys, RowFormat values) {
+void QueryBlock::reset(const Kernels& kernels, const AttentionForm& form, int64_t rows,
+                       Stage& stage, const Load& load) {
   kernels_ = &kernels.attention;
+  form_ = form;
+  rows_ = rows;
   narrow_ = rows <= kMostNarrowRows;
-  rotated_keys_ = is_rotated(keys.codec);
+  pairs_ = form.bfloat16_suffices && !narrow_ ? kernels_->pairs : nullptr;
   rows_per_panel_ = narrow_ ? kNarrowPanel : kernels_->widest_panel;
   least_end_ = INT32_MAX;
+  make_panels();
+  for (size_t i = 0; i < panels_.size(); ++i)
+    load_panel(panels_[i], i * rows_per_panel_, stage, load);
+}
 
-  const int64_t key_width = padded_width(keys.width), value_width = padded_width(values.width);
-  const int64_t entries = ceil_div(rows_per_panel_, kMaxLanes) * kMaxLanes;
-  const int64_t count = ceil_div(rows, rows_per_panel_);
+void QueryBlock::make_panels() {
+  const int64_t key_width = form_.query_width(), value_width = padded_width(form_.values.width);
+  const int64_t entries = ceil_div(rows_per_panel_, kMaxLanes) * kMaxLanes, lanes = kernels_->lanes;
+  const int64_t count = ceil_div(rows_, rows_per_panel_);
   float* next = room_.reserve(count * (rows_per_panel_ * (key_width + value_width) + 3 * entries));
-  const auto take = [&](int64_t floats, float value) {
-    return std::fill_n(next, floats, value), (next += floats) - floats;
+  const auto take = [&](int64_t floats) { return (next += floats) - floats; };
+  const auto filled = [&](int64_t floats, float value) {
+    return std::fill_n(take(floats), floats, value) - floats;
   };
   panels_.clear();
-  for (int64_t first = 0; first < rows; first += rows_per_panel_) {
-    const int64_t live = lesser(rows_per_panel_, rows - first), lanes = kernels_->lanes;
-    const int64_t padded = narrow_ ? (live == 3 ? 4 : live) : ceil_div(live, lanes) * lanes;
-    panels_.push_back({padded, key_width, value_width, take(padded * key_width, 0),
-                       take(padded * value_width, 0), take(entries, -FLT_MAX), take(entries, 0),
-                       reinterpret_cast<int32_t*>(take(entries, 0))});
+  for (int64_t first = 0; first < rows_; first += rows_per_panel_) {
+    const int64_t live = lesser(rows_per_panel_, rows_ - first);
+    const int64_t rows = narrow_ ? (live == 3 ? 4 : live) : ceil_div(live, lanes) * lanes;
+    panels_.push_back({rows, key_width, value_width, form_.scale * kLog2OfE, take(rows * key_width),
+                       filled(rows * value_width, 0), filled(entries, -FLT_MAX), filled(entries, 0),
+                       reinterpret_cast<int32_t*>(filled(entries, 0))});
   }
 }
 
-void QueryBlock::set_query(int64_t row, float* query, float scale, int32_t end) {
-  const Panel& panel = panels_[row / rows_per_panel_];
-  row %= rows_per_panel_;
-  if (rotated_keys_) kernels_->rotate(query, panel.key_width, false);
-  const float factor = scale * kLog2OfE;
-  if (narrow_) {
-    for (int64_t i = 0; i < panel.key_width; ++i)
-      panel.queries[row * panel.key_width + i] = query[i] * factor;
-  } else {
-    for (int64_t i = 0; i < panel.key_width; ++i)
-      panel.queries[i * panel.rows + row] = query[i] * factor;
+void QueryBlock::load_panel(const Panel& panel, int64_t first_row, Stage& stage, const Load& load) {
+  const int64_t width = panel.key_width, lanes = kernels_->lanes,
+                step = narrow_ ? panel.rows : lanes;
+  for (int64_t first = 0; first < panel.rows; first += step) {
+    float* const queries = narrow_ ? panel.queries : stage.rows.reserve(lanes * width);
+    std::fill_n(queries, step * width, 0.0f);
+    for (int64_t row = first; row < lesser(first + step, rows_ - first_row); ++row) {
+      float* const query = queries + (row - first) * width;
+      const int64_t end = load(first_row + row, query);
+      for (int64_t i = row; i < greater(panel.rows, lanes); i += panel.rows) panel.ends[i] = end;
+      least_end_ = lesser(least_end_, end);
+      if (is_rotated(form_.keys.codec)) kernels_->rotate(query, width, false);
+      if (pairs_) kernels_->narrow(query, width, DType::kBFloat16, reinterpret_cast<char*>(query));
+    }
+    if (!narrow_)
+      kernels_->transpose(queries, lanes, pairs_ ? width / 2 : width, width, panel.queries + first,
+                          panel.rows);
   }
-  for (int64_t i = row; i < greater(panel.rows, kernels_->lanes); i += panel.rows)
-    panel.ends[i] = end;
-  least_end_ = std::min(least_end_, end);
 }
 
-void QueryBlock::add_tile(int32_t first, int32_t count, TileRows keys, TileRows values,
-                          Stage& stage) {
-  const TileSpan span{first, count, count < kTileKeys || first + count > least_end_};
-  if (narrow_) {
-    const char *key_starts[kTileKeys], *value_starts[kTileKeys];
-    pad_to_blocks(*kernels_, keys, count, stage.keys, key_starts);
-    pad_to_blocks(*kernels_, values, count, stage.values, value_starts);
-    for (const Panel& panel : panels_) kernels_->attend_narrow(panel, span, keys, values);
+StagedTile QueryBlock::staged(const Tile& tile, Stage& stage) const {
+  const StageRows stage_rows = pairs_ ? pairs_->stage : kernels_->stage;
+  const int64_t items = pairs_ ? 2 : 1, value_width = padded_width(form_.values.width);
+  const int64_t key_stride = stride_for(form_.query_width() / items);
+  float* const keys = stage.keys.reserve(kTileKeys * key_stride);
+  stage_rows(tile.keys, tile.count, keys, key_stride);
+  if (form_.rope_width)
+    stage_rows(tile.rope, tile.count, keys + padded_width(form_.keys.width) / items, key_stride);
+
+  const int64_t upcoming = list_upcoming(tile, stage.upcoming);
+  StagedTile result{keys, keys, key_stride, key_stride, stage.upcoming.reserve(0), upcoming};
+  if (!tile.values_are_keys) {
+    result.value_stride = stride_for(value_width / items);
+    float* const values = stage.values.reserve(kTileKeys * result.value_stride);
+    stage_rows(tile.values, tile.count, values, result.value_stride);
+    result.values = values;
+  }
+  if (!pairs_) return result;
+  const int64_t stride = stride_for(value_width);
+  float* const pairs = stage.pairs.reserve(kTileKeys / 2 * stride);
+  pairs_->pair_rows(result.values, tile.count, value_width, result.value_stride, pairs, stride);
+  return {keys, pairs, key_stride, stride, result.upcoming, upcoming};
+}
+
+void QueryBlock::add_tile(const Tile& tile, Stage& stage) {
+  const bool masked = tile.count < kTileKeys || tile.first + tile.count > least_end_;
+  const TileSpan span{static_cast<int32_t>(tile.first), static_cast<int32_t>(tile.count), masked};
+  if (!narrow_) {
+    StagedTile rows = staged(tile, stage);
+    rows.upcoming_count /= panels_.size();
+    for (const Panel& panel : panels_) {
+      (pairs_ ? pairs_->attend : kernels_->attend_wide)(panel, span, rows);
+      rows.upcoming += rows.upcoming_count;
+    }
     return;
   }
-  const float* const staged_keys = stage_rows(*kernels_, keys, count, stage.keys);
-  const float* const staged_values = stage_rows(*kernels_, values, count, stage.values);
-  for (const Panel& panel : panels_) {
-    kernels_->attend_wide(panel, span, staged_keys, staged_stride(keys.format), staged_values,
-                          staged_stride(values.format));
+  TileRows keys = tile.keys, values = tile.values;
+  const char *key_starts[kTileKeys], *value_starts[kTileKeys];
+  if (form_.rope_width || !narrow_panels_read(keys.format) || !narrow_panels_read(values.format)) {
+    const StagedTile rows = staged(tile, stage);
+    std::for_each_n(rows.upcoming, rows.upcoming_count, prefetch_to_l2);
+    keys = as_rows(rows.keys, rows.key_stride, panels_[0].key_width, key_starts);
+    values = as_rows(rows.values, rows.value_stride, panels_[0].value_width, value_starts);
   }
+  for (const Panel& panel : panels_) kernels_->attend_narrow(panel, span, keys, values);
 }
 
-void QueryBlock::read(int64_t row, Partial& partial) const {
-  const Panel& panel = panels_[row / rows_per_panel_];
-  row %= rows_per_panel_;
-  partial.peak = panel.peaks[row];
-  partial.total = 0;
-  for (int64_t i = row; i < greater(panel.rows, kernels_->lanes); i += panel.rows)
-    partial.total += panel.totals[i];
-  if (narrow_) {
-    std::copy_n(panel.sums + row * panel.value_width, panel.value_width, partial.sums);
-  } else {
-    for (int64_t i = 0; i < panel.value_width; ++i)
-      partial.sums[i] = panel.sums[i * panel.rows + row];
+void QueryBlock::read(Stage& stage, const std::function<void(int64_t, Partial&)>& take) const {
+  const int64_t width = padded_width(form_.values.width), lanes = kernels_->lanes;
+  float* const turned = narrow_ ? nullptr : stage.rows.reserve(lanes * width);
+  for (int64_t row = 0; row < rows_; ++row) {
+    const Panel& panel = panels_[row / rows_per_panel_];
+    const int64_t place = row % rows_per_panel_;
+    if (!narrow_ && place % lanes == 0)
+      kernels_->transpose(panel.sums + place, width, lanes, panel.rows, turned, width);
+    Partial partial{panel.peaks[place], 0,
+                    narrow_ ? panel.sums + place * width : turned + place % lanes * width};
+    for (int64_t i = place; i < greater(panel.rows, lanes); i += panel.rows)
+      partial.total += panel.totals[i];
+    take(row, partial);
   }
 }
 

@@ -1,43 +1,59 @@
 // Flash attention over any list of cached rows, a tile at a time.
 #pragma once
 
+#include <functional>
 #include <vector>
 
-#include "core/scratch.h"
-#include "isa/kernels.h"
+#include "ops/partial.h"
 
 namespace npu_ops {
 
-// One query's attention over some of its keys. Partials over different keys merge into one.
-struct Partial {
-  float peak, total;  // the largest logit, in powers of two, and the weights' sum beside it
-  float* sums;        // [padded value width]
+struct AttentionForm {
+  RowFormat keys;
+  int64_t rope_width;  // of a second part of each key, or 0
+  RowFormat values;
+  float scale;
+  // The queries are bfloat16 values, and keys, values and weights may be rounded to it.
+  bool bfloat16_suffices;
 
-  void merge(const Partial& other, int64_t width);
-  // Writes the attention's output, which is zero if there was no key, and overwrites `sums`.
-  void finish(const Kernels& kernels, RowFormat values, DType dtype, char* out);
+  // A query's rope part starts at padded_width(keys.width).
+  int64_t query_width() const { return padded_width(keys.width) + padded_width(rope_width); }
 };
 
-// One thread's room for decoded tiles.
+struct Tile {
+  int64_t first, count;  // positions
+  TileRows keys, rope, values;
+  bool values_are_keys;  // or their first channels
+};
+
+// One thread's working memory.
 struct Stage {
-  Scratch<float> keys, values;
+  Scratch<float> keys, values, pairs, rows;
+  Scratch<const char*> upcoming;
 };
 
 // Queries that attend to the same rows, each up to its own position.
 class QueryBlock {
  public:
-  // Forgets all queries and keys.
-  void reset(const Kernels& kernels, int64_t rows, RowFormat keys, RowFormat values);
-  // `query` has the keys' padded width, and is overwritten.
-  void set_query(int64_t row, float* query, float scale, int32_t end);
-  void add_tile(int32_t first, int32_t count, TileRows keys, TileRows values, Stage& stage);
-  void read(int64_t row, Partial& partial) const;
+  // load(row, query) fills a zeroed query, and returns how many positions it sees.
+  using Load = std::function<int64_t(int64_t, float*)>;
+
+  void reset(const Kernels& kernels, const AttentionForm& form, int64_t rows, Stage& stage,
+             const Load& load);
+  void add_tile(const Tile& tile, Stage& stage);
+  // Calls take(row, its result) for each row.
+  void read(Stage& stage, const std::function<void(int64_t, Partial&)>& take) const;
 
  private:
+  void make_panels();
+  void load_panel(const Panel& panel, int64_t first_row, Stage& stage, const Load& load);
+  StagedTile staged(const Tile& tile, Stage& stage) const;
+
   const AttentionKernels* kernels_ = nullptr;
-  bool narrow_ = false, rotated_keys_ = false;
-  int64_t rows_per_panel_ = 0;
-  int32_t least_end_ = 0;
+  const PairKernels* pairs_ = nullptr;  // if they are in use
+  AttentionForm form_{};
+  bool narrow_ = false;
+  int64_t rows_ = 0, rows_per_panel_ = 0, least_end_ = 0;
   std::vector<Panel> panels_;
   Scratch<float> room_;
 };

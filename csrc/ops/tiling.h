@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/integers.h"
+#include "core/numbers.h"
 #include "core/tensor.h"
 
 namespace npu_ops {

@@ -3,11 +3,14 @@
 #include <array>
 
 #include "ops/attend.h"
+#include "ops/cache_writers.h"
 #include "ops/decoder_info.h"
 #include "ops/dequantise.h"
 #include "ops/indexer.h"
+#include "ops/prolog.h"
 #include "ops/quantise.h"
 #include "ops/row_codec.h"
+#include "ops/sparse_attention.h"
 #include "ops/topk.h"
 
 namespace npu_ops {
@@ -131,6 +134,49 @@ void run_attend(const Kernels& kernels, const std::vector<Tensor>& tensors, cons
          threads);
 }
 
+void run_sparse_attention(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                          const Options& options, int threads) {
+  const auto [query, query_rope, key, key_rope, value, key_scale, value_scale, indices, sinks,
+              query_lens, key_lens, block_table, out, lse] = exactly<14>(tensors);
+  const auto [requests, packed_queries, packed_keys, causal] = exactly<4>(options.integers);
+  const BatchLayout layout{requests,
+                           {query_lens, {}, packed_queries != 0},
+                           {key_lens, block_table, packed_keys != 0},
+                           causal != 0,
+                           {}};
+  sparse_attention(kernels,
+                   {layout, query, query_rope, key, key_rope, value, key_scale, value_scale,
+                    indices, sinks, static_cast<float>(options.reals.at(0)), out, lse},
+                   threads);
+}
+
+void run_positions_to_slots(const Kernels&, const std::vector<Tensor>& tensors,
+                            const Options& options, int threads) {
+  const auto [indices, query_lens, block_table, slots] = exactly<4>(tensors);
+  const auto [packed, page_size] = exactly<2>(options.integers);
+  positions_to_slots({query_lens, {}, packed != 0}, indices, block_table, page_size, slots,
+                     threads);
+}
+
+void run_write_cache(const Kernels& kernels, const std::vector<Tensor>& tensors,
+                     const Options& options, int) {
+  const auto [cache, scale_cache, slots, rows] = exactly<4>(tensors);
+  if (!scale_cache.given()) return write_cache(cache, slots, rows);
+  write_quantised_cache(kernels, cache, scale_cache, slots, rows, options.integers.at(0));
+}
+
+void run_prolog(const Kernels& kernels, const std::vector<Tensor>& tensors, const Options& options,
+                int threads) {
+  const auto [query, key, weights, cos, sin, norm_weight, norm_bias, key_cache, key_scale_cache,
+              slots, query_out, query_scale, weights_out] = exactly<13>(tensors);
+  const auto [interleaved, rope_last, hadamard, power_of_two] = exactly<4>(options.integers);
+  indexer_prolog(kernels,
+                 {query, key, weights, cos, sin, norm_weight, norm_bias, key_cache, key_scale_cache,
+                  slots, static_cast<float>(options.reals.at(0)), interleaved != 0, rope_last != 0,
+                  hadamard != 0, power_of_two != 0, query_out, query_scale, weights_out},
+                 threads);
+}
+
 }  // namespace
 
 Entry find_entry(std::string_view name) {
@@ -142,6 +188,10 @@ Entry find_entry(std::string_view name) {
   if (name == "encode_rows") return run_encode_rows;
   if (name == "decode_rows") return run_decode_rows;
   if (name == "attend") return run_attend;
+  if (name == "sparse_attention") return run_sparse_attention;
+  if (name == "positions_to_slots") return run_positions_to_slots;
+  if (name == "write_cache") return run_write_cache;
+  if (name == "prolog") return run_prolog;
   if (name == "topk") return run_topk;
   throw std::invalid_argument("no such kernel");
 }

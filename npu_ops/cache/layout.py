@@ -12,19 +12,7 @@ from npu_ops import checks
 
 MAX_PAGE_SIZE = 1 << 20
 MAX_PAGE_BYTES = 1 << 32
-DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in (
-        torch.bool,
-        torch.uint8,
-        torch.int8,
-        torch.int16,
-        *checks.INDEX_DTYPES,
-        *checks.WIDE_FLOAT_DTYPES,
-        torch.float8_e4m3fn,
-        torch.float8_e5m2,
-    )
-}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.STORED_DTYPES}
 
 Streams = Mapping[str, tuple[Sequence[int], torch.dtype]]
 FilePath = str | os.PathLike[str]

@@ -12,7 +12,7 @@ from npu_ops.cache import files
 from npu_ops.cache.layout import FilePath, Layout, Streams, as_directory, as_layout, as_path
 from npu_ops.cache.page_table import PageTable
 from npu_ops.cache.storage import Storage
-from npu_ops.ops.library import is_alias
+from npu_ops.layout import is_alias
 
 Ranges = Iterable[Sequence[int]]
 _MOVE_BYTES = 4 << 20

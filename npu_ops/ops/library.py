@@ -9,17 +9,17 @@ from torch import Tensor
 from npu_ops import checks, dispatch
 from npu_ops.backends.cpu.replay import MISS, Replays
 from npu_ops.backends.interface import Call, Made
+from npu_ops.layout import is_alias
 
 # How an op's body has its outputs filled: dispatch.run, or nothing at all in the fake kernel.
 Run = Callable[[str, Call, str | None], object]
 Op = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("npu_ops", "DEF")
-is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def register(name: str, arguments: str, returns: str, body: Op, outs: int = 0) -> Op:
-    """Define an op that returns new tensors, and return the function that calls it.
+    """Define an op that returns new tensors or works in place. Return what calls it.
 
     `body(run, *outs, *arguments)` checks, allocates, calls `run` and returns the results. It is the
     fake kernel too, so the two cannot disagree. Here each of its `outs` is None.
@@ -101,7 +101,7 @@ def output(
     if out is not None:
         checks.check_tensor(name, out, shape, (dtype,), beside.device)
         if not out.is_contiguous():
-            _check_no_repeats(name, out)
+            check_no_repeats(name, out)
         shared = any(isinstance(x, Tensor) and is_alias(out, x) for x in inputs)
         if not shared and (any_strides or out.is_contiguous()):
             return out
@@ -120,6 +120,12 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return bool(start < other_start + other_size and other_start < start + size)
 
 
+def apart_from(written: Iterable[Tensor | None], *inputs: Tensor) -> list[Tensor]:
+    """Return the inputs, with a copy of any that an op in place might overwrite as it reads."""
+    targets = [each for each in written if each is not None]
+    return [x.clone() if any(is_alias(x, each) for each in targets) else x for x in inputs]
+
+
 def filled(ran: object, *outputs: Tensor) -> tuple[Tensor, ...]:
     """Return the outputs that `run` filled, or what it made in their place."""
     if not isinstance(ran, Made):
@@ -133,8 +139,8 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return result if out is None or out is result else out.detach().copy_(result)
 
 
-def _check_no_repeats(name: str, out: Tensor) -> None:
-    reach = 1
+def check_no_repeats(name: str, out: Tensor) -> None:
+    reach = 1 if out.numel() else 0
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < reach:
             got = f"shape {list(out.shape)} with strides {list(out.stride())}"

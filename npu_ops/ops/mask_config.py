@@ -9,16 +9,7 @@ from npu_ops import checks
 from npu_ops.backends.calls.decoder import MASK_TYPES, MaskRule
 
 MAX_ELEMENTS = 1 << 40
-DTYPES = (
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    *checks.INDEX_DTYPES,
-    *checks.WIDE_FLOAT_DTYPES,
-    torch.float8_e4m3fn,
-    torch.float8_e5m2,
-)
+DTYPES = checks.STORED_DTYPES
 SCHEMA = "str mask_type, SymInt? max_kv_len, int? window, int[]? block_sparse, ScalarType dtype"
 MaskArguments = tuple[str, int | None, int | None, list[int] | None, torch.dtype]
 

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import torch
 import vendor_wheel
+from sparse_problems import mla_request, stored
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -26,6 +27,9 @@ OPERATORS = [
     "npu_quant_lightning_indexer",
     "npu_dynamic_block_quant",
     "npu_dynamic_quant",
+    "npu_sparse_flash_attention",
+    "npu_kv_quant_sparse_flash_attention",
+    "npu_scatter_nd_update_",
 ]
 FP8 = torch.float8_e4m3fn
 MODE = FakeTensorMode()
@@ -69,6 +73,26 @@ def calls():
     yield "rows", op, {"input": x}
     yield "grouped rows", op, {"input": x, "smooth_scales": x[0, 0, :3], "group_index": ends}
     yield "fp8 tensor", op, {"input": x, "dst_type": FP8, "quant_mode": "pertensor"}
+
+    for layout in ("BSND", "BNSD", "TND"):
+        for page_size in (None, 128):
+            given = stored([mla_request(200, 2), mla_request(7, 1)], layout, page_size)
+            yield f"attention {layout} {page_size}", attend, given | {"return_lse": not page_size}
+    rows = stored([mla_request(200, 2, cache_dtype=torch.int8)], "TND", 128)
+    for name in ("key", "value", "key_rope", "key_scale"):
+        del rows[name]
+    for code in (torch.int8, FP8):
+        yield f"attention, {code}", attend, rows | {"cache": torch.zeros(2, 128, 1, 656).to(code)}
+    given = {"cache": torch.zeros(2, 4, 1, 8), "slots": ends[:2], "rows": torch.ones(2, 1, 8)}
+    yield "write", npu_ops.write_cache, given
+
+
+def attend(cache=None, **given):
+    if cache is not None:
+        given["key"], given["key_scale"], given["key_rope"] = npu_ops.packed_views(
+            cache, "ascend_mla"
+        )
+    return npu_ops.sparse_attention(**given | {"value": given["key"]}, scale=0.1)
 
 
 def served_by(op, arguments):

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.ascend
 OPERATORS = [name for name in compat.torch_npu.__all__ if name.startswith("npu_")]
 FLOAT, QUANT = "npu_lightning_indexer", "npu_quant_lightning_indexer"
 BLOCK, ROW = "npu_dynamic_block_quant", "npu_dynamic_quant"
+ATTEND, PACKED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
 
 
 def python(*arguments, path=(), **settings):
@@ -28,7 +29,7 @@ def python(*arguments, path=(), **settings):
 
 @pytest.fixture(scope="module")
 def served():
-    done = python(Path(__file__).with_name("on_fake_npu.py"))
+    done = python(Path(__file__).with_name("on_fake_npu.py"), path=[Path(__file__).parents[1]])
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -55,8 +56,12 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "rows": ROW,
         "grouped rows": ROW,
         "fp8 tensor": on_a5(ROW, slow + "it writes only int8."),
+        "attention, torch.int8": PACKED,
+        "attention, torch.float8_e4m3fn": on_a5(PACKED, ".*slow reference .*key: expected int8.*"),
+        "write": "npu_scatter_nd_update_",
     }
     by_dtype = {
+        "attention": ATTEND,
         "int8": QUANT,
         "bf16": FLOAT,
         "fp8": on_a5(QUANT, slow + "it takes only paged int8 keys."),
@@ -95,6 +100,11 @@ def test_the_stand_ins_results_have_the_wheels_shapes_and_dtypes():
     tnd = {"layout_query": "TND", "layout_key": "TND", "sparse_count": 5}
     tnd |= {"actual_seq_lengths_query": ends, "actual_seq_lengths_key": ends}
     factors = query[..., 0], query[..., 0], key[..., 0]
+    latent, rope = torch.ones(3, 8, 512).half(), query[..., :64]
+    chosen, rows = torch.zeros(3, 1, 2).int(), torch.zeros(3, 1, 656).char()
+    roped, with_lse = {"query_rope": rope, "key_rope": rope[:, :1]}, {"return_softmax_lse": True}
+    batched = {name: x[None] for name, x in roped.items()}
+    kv = {name.replace("_key", "_kv"): x for name, x in tnd.items() if name != "sparse_count"}
     calls = [
         (FLOAT, (query, key, factors[0]), tnd),
         (FLOAT, (query[None], key[None], factors[0][None]), {"return_value": True}),
@@ -103,6 +113,10 @@ def test_the_stand_ins_results_have_the_wheels_shapes_and_dtypes():
         (ROW, (query,), {}),
         (ROW, (query,), {"dst_type": 291, "quant_mode": "pertensor"}),
         ("npu_scatter_nd_update_", (query.clone(), ends[:1, None], query[:1]), {}),
+        (ATTEND, (latent, latent[:, :1], None, chosen, 0.1), roped | kv),
+        (ATTEND, (latent, latent[:, :1], None, chosen, 0.1), roped | kv | with_lse),
+        (ATTEND, (latent[None], latent[None, :, :1], None, chosen[None], 0.1), batched | with_lse),
+        (PACKED, (torch.ones(3, 8, 576).half(), rows, rows, chosen, 0.1, 2, 2), kv),
     ]
     libraries = vendor_wheel.define(OPERATORS)
     try:

@@ -36,5 +36,6 @@ def define(names):
     tree = ast.parse((PACKAGE / "op_plugin/meta/_meta_registrations.py").read_text())
     tree.body = list(filter(wanted, tree.body))
     scope = {"torch": torch, "math": math, "impl": torch.library.impl, "m": metas}
-    exec(compile(tree, "meta", "exec"), scope | {"ops_error": str, "ErrCode": MagicMock()})
+    stubs = {"ops_error": str, "ErrCode": MagicMock(), "get_cann_version": lambda: "9.2.0"}
+    exec(compile(tree, "meta", "exec"), scope | stubs)
     return schemas, metas

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/integers.h"
+#include "core/numbers.h"
 #include "ops/dequantise.h"
 #include "support.h"
 

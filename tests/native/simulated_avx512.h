@@ -65,6 +65,17 @@ static inline __m512 dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
   return fmadd_ps(high((Words)a << 16), high((Words)b << 16), sum);
 }
 
+// The second operand first. Subnormals become zero.
+static inline Halves cvtne2ps_pbh(__m512 high, __m512 low) {
+  Halves halves;
+  for (int i = 0; i < 32; ++i) {
+    const uint32_t bits = ((Words)(i < 16 ? low : high))[i % 16], size = bits & 0x7fffffff;
+    const uint32_t rounded = size > 0x7f800000 ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+    halves[i] = (size < 0x800000 ? bits & 0x80000000 : rounded) >> 16;
+  }
+  return halves;
+}
+
 }  // namespace simulated
 
 #undef _mm512_cvtph_ps
@@ -75,6 +86,8 @@ static inline __m512 dpbf16_ps(__m512 sum, Pairs a, Pairs b) {
 #undef _mm512_fmadd_ps
 #undef _mm512_cmplt_epu16_mask
 #undef _mm512_dpbf16_ps
+#undef _mm512_cvtne2ps_pbh
+#define _mm512_cvtne2ps_pbh simulated::cvtne2ps_pbh
 #define _mm512_cvtph_ps simulated::cvtph_ps
 #define _mm512_cvtepi32_epi16 simulated::cvtepi32_epi16
 #define _mm512_cvtepi8_epi32 simulated::cvtepi8_epi32

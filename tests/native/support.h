@@ -21,6 +21,8 @@ void check_float_codes(const Kernels& kernels, bool flushes_bfloat16);
 void check_quantise(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_every_half(const Kernels& kernels, const Kernels& portable);
 void check_cache(const Kernels& kernels, const Kernels& portable, uint32_t seed);
+void check_sparse_attention(const Kernels& kernels, uint32_t seed);
+void check_writers(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_decoder_info(uint32_t seed);
 void check_topk(const Kernels& kernels, uint32_t seed);
 

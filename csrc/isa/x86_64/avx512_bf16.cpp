@@ -45,10 +45,44 @@ struct Float8AsBFloat16Format {
   }
 };
 
+struct BFloat16Words {
+  static constexpr int kItems = 2;
+
+  static NPU_OPS_INLINE F32 add(F32 sum, U32 a, U32 b) { return BFloat16Dot::multiply(sum, a, b); }
+  static NPU_OPS_INLINE U32 pack(const float* weights, int64_t stride) {
+    const U32 low = load<U32>(weights) + 0x8000, high = load<U32>(weights + stride) + 0x8000;
+    return low >> 16 | (high & 0xffff0000);
+  }
+};
+
+struct BFloat16Writer {
+  static constexpr Codec kCodec = Codec::kBFloat16;
+  static constexpr int kBlockWords = kBlockChannels / 2;
+
+  static NPU_OPS_INLINE void write(const F32* block, float* out) {
+    store(out, _mm512_cvtne2ps_pbh(block[1], block[0]));
+  }
+};
+
+void pair_rows(const float* staged, int64_t count, int64_t width, int64_t stride, float* out,
+               int64_t out_stride) {
+  const U32 low = (U32)lane_numbers() * 0x10001 + (32 << 16), high = low + 16 * 0x10001;
+  for (int64_t row = 0; row < count; row += 2, staged += 2 * stride, out += out_stride) {
+    for (int64_t channel = 0; channel < width; channel += kBlockChannels) {
+      const auto even = load<__m512i>(staged + channel / 2),
+                 odd = load<__m512i>(staged + stride + channel / 2);
+      store(out + channel, _mm512_permutex2var_epi16(even, (__m512i)low, odd));
+      store(out + channel + kLanes, _mm512_permutex2var_epi16(even, (__m512i)high, odd));
+    }
+  }
+}
+
+constexpr PairKernels kPairs{stage<BFloat16Writer>, pair_rows, attend_wide<BFloat16Words>};
+
 }  // namespace
 
 extern const Kernels kAvx512Bf16 =
     make_kernels<Float8AsBFloat16Format, StoredFormat<BFloat16Dot, 2>>(
-        make_scorer<KeyTile<VnniFormat>>());
+        make_scorer<KeyTile<VnniFormat>>(), &kPairs);
 
 }  // namespace npu_ops

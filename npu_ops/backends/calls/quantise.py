@@ -16,10 +16,13 @@ class Block(NamedTuple):
 
 
 class AscendRule(NamedTuple):
-    """scale = min(amax / largest_code, ceiling), over the finite values."""
+    """scale = min(max(amax, least_peak) / largest_code, ceiling), over the finite values."""
 
     largest_code: float
     min_scale: float = 0.0
+    # These two are DeepSeek's, and only the cache writers set them.
+    least_peak: float = 0.0
+    power_of_two: bool = False
 
     @property
     def ceiling(self) -> float:

@@ -2,7 +2,7 @@
 
 from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
-from npu_ops.backends.cpu import cache, decoder, extension, indexer, quantise, topk
+from npu_ops.backends.cpu import cache, decoder, extension, indexer, quantise, sparse, topk
 from npu_ops.backends.interface import Backend, Kernel
 
 BACKEND = Backend(
@@ -19,6 +19,11 @@ BACKEND = Backend(
         "kv_encode": Kernel(cache.encode),
         "kv_decode": Kernel(cache.decode),
         "kv_attend": Kernel(cache.attend),
+        "sparse_attention": Kernel(sparse.attend),
+        "positions_to_slots": Kernel(sparse.to_slots),
+        "write_cache": Kernel(sparse.write, sparse.write_refusal),
+        "write_quantised_cache": Kernel(sparse.write, sparse.write_refusal),
+        "indexer_prolog": Kernel(sparse.prolog),
     },
     unusable=extension.unusable,
     detail=lambda: f"C++ kernels, {extension.isa_name()}",

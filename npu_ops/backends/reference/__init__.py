@@ -3,7 +3,16 @@
 from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.reference import attend, codecs, decoder, indexer, quantise, topk
+from npu_ops.backends.reference import (
+    attend,
+    codecs,
+    decoder,
+    indexer,
+    quantise,
+    sparse,
+    topk,
+    writers,
+)
 
 BACKEND = Backend(
     name="reference",
@@ -19,6 +28,11 @@ BACKEND = Backend(
         "kv_encode": Kernel(codecs.encode),
         "kv_decode": Kernel(codecs.decode),
         "kv_attend": Kernel(attend.run),
+        "sparse_attention": Kernel(sparse.attend),
+        "positions_to_slots": Kernel(sparse.to_slots),
+        "write_cache": Kernel(writers.write),
+        "write_quantised_cache": Kernel(writers.write),
+        "indexer_prolog": Kernel(writers.prolog),
     },
     unusable=lambda: None,
     detail=lambda: "plain PyTorch",

@@ -47,5 +47,5 @@ def run(call: AttendCall) -> None:
     for first in range(0, queries, _QUERIES_AT_ONCE):
         some = slice(first, first + _QUERIES_AT_ONCE)
         query = call.query[some].float().unflatten(1, (heads, -1))
-        with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             call.out[some] = _attend(call, query, ends[some]).flatten(1, 2)

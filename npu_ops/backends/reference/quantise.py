@@ -32,6 +32,10 @@ def _divided(values: Tensor, divisor: float) -> Tensor:
     return values / values.new_full((), divisor)
 
 
+def _up_to_power_of_two(sizes: Tensor) -> Tensor:
+    return ((sizes.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+
 def to_bytes(values: Tensor, largest: float, dtype: torch.dtype) -> Tensor:
     """Saturate and round to the format, with one code for NaN."""
     values = values.clamp(-largest, largest)
@@ -48,7 +52,8 @@ def by_ascend_rule(
     amax = block_max(x.abs().nan_to_num(0.0, 0.0), block)
     if per_tensor:
         amax = amax.amax().view(1, 1, 1, 1)
-    scale = _divided(amax, rule.largest_code).clamp(max=rule.ceiling)
+    scale = _divided(amax.clamp(min=rule.least_peak), rule.largest_code)
+    scale = (_up_to_power_of_two(scale) if rule.power_of_two else scale).clamp(max=rule.ceiling)
     divisor = scale.masked_fill(scale == 0, 1.0)
     quotient = x / (divisor if per_tensor else spread(divisor, block, x))
     return to_bytes(quotient, rule.largest_code, dtype), scale
@@ -64,8 +69,7 @@ def by_fastdeploy_rule(x: Tensor, block: Block, rule: FastDeployRule) -> tuple[T
     span = (amax * shrink).clamp(min=1e-10) * (7 if rule.fine_grained else 1)
     scale = _divided(span, 448)
     if rule.power_of_two:
-        bits = scale.nan_to_num(1.0).clamp(min=1e-10).view(torch.int32)
-        scale = ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        scale = _up_to_power_of_two(scale.nan_to_num(1.0).clamp(min=1e-10))
         quotient = x / spread(scale, block, x)
     else:
         quotient = x * 448 / spread(span, block, x)

@@ -7,12 +7,8 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops import cache_modes
-from npu_ops.cli.comparisons.target import REFERENCE, Case, Cases, Target, check_equal
+from npu_ops.cli.comparisons.target import REFERENCE, Case, Cases, Target, check_equal, normal
 from npu_ops.ops.kv_codec import kv_decode, kv_encode
-
-
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def _encode(values: Tensor, mode: str, backend: str) -> Any:
@@ -26,7 +22,7 @@ def _decode(rows: Tensor, mode: str, width: int, dtype: torch.dtype, backend: st
 def _codec_cases(decode: bool) -> Iterator[Case]:
     for mode in cache_modes.MODES[1:]:
         for width, dtype in zip((128, 37, 80), cache_modes.DTYPES, strict=True):
-            values = _normal(9, 3, width).to(dtype)
+            values = normal(9, 3, width).to(dtype)
             if decode:
                 arguments = _encode(values, mode, "reference"), mode, width, dtype
                 yield partial(check_equal, _decode, arguments, {})
@@ -40,7 +36,7 @@ def _check_attend(mode: str, queries: int, width: int, target: Target) -> None:
         cache.append(key, value, backend=backend)
         return cache.attend(query, backend=backend)
 
-    arguments = _normal(queries, 8, width), *_normal(2, 300, 2, width)
+    arguments = normal(queries, 8, width), *normal(2, 300, 2, width)
     actual, expected = (each.run(attend, *arguments) for each in (target, REFERENCE))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 

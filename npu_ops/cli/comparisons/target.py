@@ -32,6 +32,10 @@ Cases = Callable[[], Iterator[Case]]
 REFERENCE = Target("reference", "cpu")
 
 
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
 def check_equal(
     op: Callable[..., Any],
     arguments: tuple[Any, ...],

@@ -3,6 +3,10 @@
 from typing import NoReturn
 
 from npu_ops.compat.torch_npu import npu
+from npu_ops.compat.torch_npu._attention import (
+    npu_kv_quant_sparse_flash_attention,
+    npu_sparse_flash_attention,
+)
 from npu_ops.compat.torch_npu._indexers import npu_lightning_indexer, npu_quant_lightning_indexer
 from npu_ops.compat.torch_npu._quantisers import npu_dynamic_block_quant, npu_dynamic_quant
 from npu_ops.compat.torch_npu._scatter import npu_scatter_nd_update_
@@ -11,9 +15,11 @@ __all__ = [
     "npu",
     "npu_dynamic_block_quant",
     "npu_dynamic_quant",
+    "npu_kv_quant_sparse_flash_attention",
     "npu_lightning_indexer",
     "npu_quant_lightning_indexer",
     "npu_scatter_nd_update_",
+    "npu_sparse_flash_attention",
 ]
 __version__ = "2.13.0"  # the release whose signatures these are
 IS_STAND_IN = True

@@ -1,17 +1,22 @@
 """The chip that the stand-in plays, and what its operators share."""
 
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+import npu_ops
+from npu_ops import checks, codes
 from npu_ops.chips import Chip
 from npu_ops.errors import ParametersInvalid
 from npu_ops.limits import why_not
 
 current: Chip | None = None
+[_HIFLOAT8_NUMBER] = codes.FORMATS[codes.HIFLOAT8].numbers
 
 
 def enforce(reason: str | None) -> None:
@@ -28,6 +33,44 @@ def require(name: str, value: object, choices: Collection[object]) -> None:
 def require_int32(name: str, value: object) -> None:
     if current is not None and value is not None:
         require(name, checks.as_tensor(name, value).dtype, (torch.int32,))
+
+
+def tensors(**given: object) -> dict[str, Any]:
+    return {name: checks.as_tensor(name, value) for name, value in given.items()}
+
+
+def page_size(inputs: dict[str, Any]) -> int | None:
+    """Also refuse an empty query or key, as a chip does."""
+    for name in ("query", "key"):
+        checks.check_least_rank(name, inputs[name], 3, "[..., N, D]")
+        if inputs[name].numel() == 0:
+            checks.refuse(name, "a tensor that is not empty", f"shape {list(inputs[name].shape)}")
+    return None if inputs["block_table"] is None else int(inputs["key"].shape[1])
+
+
+def decoded(name: str, number: int | None, tensor: Tensor) -> Tensor:
+    """hifloat8 comes as uint8, and is the only dtype that has to be named. bfloat16 holds it."""
+    stored = tensor.dtype == codes.HIFLOAT8
+    enforce(why_not(name, number, (_HIFLOAT8_NUMBER if stored else None,)))
+    if not stored:
+        return tensor
+    one = tensor.new_ones(1, 1, dtype=torch.float32)
+    row, size = tensor.reshape(1, -1), max(1, tensor.numel())
+    flat = npu_ops.block_dequant(
+        row, one, col_block_size=size, dtype=torch.bfloat16, backend="reference"
+    )
+    return flat.view(tensor.shape)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Put our ops' errors in the vendor's terms."""
+    try:
+        yield
+    except ParametersInvalid as error:
+        message = re.sub(r"^\w+", lambda name: names.get(name[0], name[0]), str(error))
+        message = message.replace("per-request (not cumulative) lengths that sum to", "an end of")
+        raise ParametersInvalid(message.replace("a sum of ", "")) from None
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -8,8 +8,25 @@ from torch import Tensor
 from npu_ops import checks
 from npu_ops.checks import Integers
 from npu_ops.compat.torch_npu import _chip
+from npu_ops.limits import why_not
 
-QUERY_LENS, KEY_LENS = "actual_seq_lengths_query", "actual_seq_lengths_key"
+ALL_TOKENS = 2**63 - 1
+_NO_MASK, _CAUSAL = 0, 3
+
+
+def names(key_suffix: str) -> dict[str, str]:
+    """The indexers call the keys' side "key", and attention calls it "kv"."""
+    return {
+        "query_lens": "actual_seq_lengths_query",
+        "key_lens": f"actual_seq_lengths_{key_suffix}",
+    }
+
+
+def is_causal(sparse_mode: int, pre_tokens: int, next_tokens: int) -> bool:
+    _chip.enforce(why_not("sparse_mode", sparse_mode, (_NO_MASK, _CAUSAL)))
+    _chip.enforce(why_not("pre_tokens", pre_tokens, (ALL_TOKENS,)))
+    _chip.enforce(why_not("next_tokens", next_tokens, (ALL_TOKENS,)))
+    return sparse_mode == _CAUSAL
 
 
 def batch_keywords(
@@ -19,25 +36,27 @@ def batch_keywords(
     block_table: Integers | None,
     layout_query: str,
     layout_key: str,
+    key_suffix: str,
 ) -> dict[str, Any]:
+    query_name, key_name = names(key_suffix).values()
     layout = _layout("layout_query", layout_query, ("BSND", "TND"))
-    key_layout = _layout("layout_key", layout_key, (layout, "PA_BSND"))
+    key_layout = _layout(f"layout_{key_suffix}", layout_key, (layout, "PA_BSND"))
     if (key_layout == "PA_BSND") != (block_table is not None):
         expected = "a tensor" if block_table is None else "None"
         got = None if block_table is None else "a table"
-        checks.refuse("block_table", f"{expected}, since layout_key is {key_layout}", got)
+        checks.refuse("block_table", f"{expected}, since layout_{key_suffix} is {key_layout}", got)
 
-    given = {QUERY_LENS: query_lens, KEY_LENS: key_lens, "block_table": block_table}
+    given = {query_name: query_lens, key_name: key_lens, "block_table": block_table}
     for name, value in given.items():
         _chip.require_int32(name, value)
     tensors = {name: checks.as_integers(name, value, query) for name, value in given.items()}
     counts = [len(x) for x in tensors.values() if x is not None and x.ndim]
-    for name, side in ((QUERY_LENS, layout), (KEY_LENS, key_layout)):
+    for name, side in ((query_name, layout), (key_name, key_layout)):
         if side == "TND" and (ends := tensors[name]) is not None:
             tensors[name] = _per_request(name, ends, min(counts, default=0))
     return {
-        "query_lens": tensors[QUERY_LENS],
-        "key_lens": tensors[KEY_LENS],
+        "query_lens": tensors[query_name],
+        "key_lens": tensors[key_name],
         "block_table": tensors["block_table"],
         "layout": layout,
     }

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import checks
+from npu_ops.backends.reference.writers import put
 from npu_ops.compat.torch_npu import _chip
 
 
@@ -26,18 +27,5 @@ def npu_scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> T
         outside = (indices < -1) | (indices >= torch.tensor(input.shape[:axes], device=device))
         expected = f"-1, or an index into shape {list(input.shape[:axes])}"
         checks.check_entries("indices", indices, outside, expected)
-    if input.numel() and updates.numel():
-        _write(input, indices.flatten(0, -2).long(), updates.flatten(0, indices.ndim - 2))
+    put(input, indices.flatten(0, -2).long(), updates.flatten(0, indices.ndim - 2))
     return input
-
-
-def _write(target: Tensor, indices: Tensor, updates: Tensor) -> None:
-    """Skipped rows repeat a kept one, so that no shape depends on the values."""
-    if target.dtype.itemsize == 1 and target.is_floating_point():
-        target, updates = target.view(torch.uint8), updates.view(torch.uint8)
-    kept = (indices >= 0).all(1)
-    for axis, column in enumerate(indices.unbind(1)):
-        kept &= column < target.shape[axis]
-    source = torch.where(kept, torch.arange(len(kept), device=kept.device), kept.int().argmax())
-    where = (indices[source] * kept.any()).unbind(1)
-    target[where] = torch.where(kept.any(), updates[source], target[where])

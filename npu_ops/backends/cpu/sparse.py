@@ -1,0 +1,42 @@
+from torch import Tensor
+
+from npu_ops.backends.calls.sparse import PrologCall, SlotsCall, SparseCall, WriteCall
+from npu_ops.backends.cpu.extension import Launched, launch, readable
+
+
+def attend(call: SparseCall) -> Launched:
+    batch, queries, keys = call.batch, call.batch.queries, call.batch.keys
+    operands = call.query, call.query_rope, call.key, call.key_rope, call.value
+    scales = readable(call.key_scale), readable(call.value_scale)
+    integers = queries.lens, keys.lens, keys.table
+    tensors = *operands, *scales, call.indices, call.sinks, *integers, call.out, call.lse
+    options = batch.requests, queries.packed, keys.packed, batch.causal, call.scale
+    return launch("sparse_attention", call, tensors, options)
+
+
+def to_slots(call: SlotsCall) -> Launched:
+    queries, keys = call.batch.queries, call.batch.keys
+    tensors = call.indices, queries.lens, keys.table, call.out
+    return launch("positions_to_slots", call, tensors, (queries.packed, keys.inner))
+
+
+def write_refusal(call: WriteCall) -> str | None:
+    return None if call.cache.ndim <= 4 else "it takes rows of up to 2 dimensions"
+
+
+def write(call: WriteCall) -> Launched:
+    cache, slots, rows, scales, power_of_two = call
+    scales = None if scales is None else _with_heads(scales, 2)
+    tensors = _with_heads(cache, 2), scales, slots, _with_heads(rows, 1)
+    return launch("write_cache", call, tensors, (power_of_two,))
+
+
+def prolog(call: PrologCall) -> Launched:
+    return launch("prolog", call, call[:13], call[13:])
+
+
+def _with_heads(tensor: Tensor, leading: int) -> Tensor:
+    """View as [leading axes, heads, width]."""
+    while tensor.ndim < leading + 2:
+        tensor = tensor.unsqueeze(leading)
+    return tensor
