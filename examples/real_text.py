@@ -1,4 +1,5 @@
 """Runs the indexer on a language model's real queries and keys, and shows what attention it keeps.
+Then runs the model with sparse attention in every layer, and reports its perplexity.
 
 This is no trained indexer: it sees the model's true queries and keys, so it tests selection and
 quantisation, and saves no work.
@@ -20,6 +21,7 @@ import npu_ops
 
 MOST_TOKENS, QUERIES = 4096, 64
 KEEP_ONE_IN = 16
+SPARSE_TOKENS, SPARSE_ONE_IN = 2048, 8
 SINKS = 4  # the first tokens draw attention whatever they say
 
 
@@ -28,12 +30,12 @@ class Layer(NamedTuple):
     chosen: Tensor  # [KV heads, queries, kept]
 
 
-def run_indexer(query: Tensor, key: Tensor, positions: Tensor) -> Tensor:
+def run_indexer(query: Tensor, key: Tensor, positions: Tensor, kept: int) -> Tensor:
     """One KV head a request: query [requests, queries, heads, D], key [requests, tokens, D]."""
-    kv_heads, tokens, _ = key.shape
     # Most raw dot products are negative, and ReLU would erase them. Taking one vector off every key
     # cures that and leaves softmax unchanged. Never do this to a trained indexer.
-    key = key - key[:, SINKS : tokens // 4].mean(1, keepdim=True)
+    # The mean is of keys that every query with a choice to make has already seen.
+    key = key - key[:, SINKS:kept].mean(1, keepdim=True)
     query_codes, query_scale = npu_ops.npu_dynamic_quant(query)
     key_codes, key_scale = npu_ops.npu_dynamic_quant(key[:, :, None])
     up_to_itself = torch.stack([torch.zeros_like(positions), positions + 1], -1)
@@ -44,19 +46,29 @@ def run_indexer(query: Tensor, key: Tensor, positions: Tensor) -> Tensor:
         query_scale=query_scale,
         key_scale=key_scale,
         causal=False,
-        key_ranges=up_to_itself.expand(kv_heads, -1, -1),
-        top_k=tokens // KEEP_ONE_IN,
+        key_ranges=up_to_itself.expand(len(key), -1, -1),
+        top_k=kept,
     )
     return indices[:, :, 0].long()
 
 
+def by_kv_head(query: Tensor, kv_heads: int) -> Tensor:
+    return torch.unflatten(query, 0, (kv_heads, -1)).transpose(1, 2)
+
+
+def use_attention(model: Any, attend: Any) -> None:
+    AttentionInterface.register("example", attend)
+    AttentionMaskInterface.register("example", sdpa_mask)
+    model.set_attn_implementation("example")
+
+
 def measure_layer(query: Tensor, key: Tensor, scaling: float, positions: Tensor) -> Layer:
     """Takes one layer's query [heads, tokens, D] and key [KV heads, tokens, D], after rope."""
-    query = query[:, positions].unflatten(0, (len(key), -1)).transpose(1, 2)
+    query = by_kv_head(query[:, positions], len(key))
     logits = torch.einsum("hqgd,htd->hqgt", query, key) * scaling
     future = torch.arange(key.shape[1]) > positions[:, None, None]
     attention = logits.masked_fill(future, -torch.inf).softmax(-1).mean(2)
-    return Layer(attention, run_indexer(query, key, positions))
+    return Layer(attention, run_indexer(query, key, positions, key.shape[1] // KEEP_ONE_IN))
 
 
 def measure_model(model: Any, token_ids: Tensor, positions: Tensor) -> list[Layer]:
@@ -68,12 +80,31 @@ def measure_model(model: Any, token_ids: Tensor, positions: Tensor) -> list[Laye
         print(f"\rlayer {len(layers)} of {model.config.num_hidden_layers}", end="", file=sys.stderr)
         return sdpa_attention_forward(module, query, key, *rest, **options)
 
-    AttentionInterface.register("measured", attend)
-    AttentionMaskInterface.register("measured", sdpa_mask)
-    model.set_attn_implementation("measured")
+    use_attention(model, attend)
     model.base_model(token_ids[None], use_cache=False)
     print(file=sys.stderr)
     return layers
+
+
+def attend_sparsely(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, D], and returns [1, tokens, heads, D]."""
+    _, kv_heads, tokens, width = key.shape
+    indices = run_indexer(
+        by_kv_head(query[0], kv_heads), key[0], torch.arange(tokens), tokens // SPARSE_ONE_IN
+    )
+    scale = options.get("scaling") or width**-0.5
+    out = npu_ops.sparse_attention(query, key, value, indices[None], scale, layout="BNSD")
+    return out.transpose(1, 2), None
+
+
+def late_perplexity(model: Any, token_ids: Tensor, attend: Any) -> float:
+    """Of the second half, where a query has many more keys than it keeps."""
+    use_attention(model, attend)
+    half = len(token_ids) // 2
+    logits = model(token_ids[None], use_cache=False).logits[0, half - 1 : -1]
+    return float(torch.nn.functional.cross_entropy(logits, token_ids[half:]).exp())
 
 
 def mass_kept(layers: list[Layer], positions: Tensor) -> dict[str, Tensor]:
@@ -144,6 +175,12 @@ def main() -> None:
     print(f"Attention mass kept by {tokens // KEEP_ONE_IN} of {tokens} tokens, over all layers:")
     for name, mass in masses.items():
         print(f"  {name:<32}{mass.mean():.3f}")
+    start = token_ids[:SPARSE_TOKENS]
+    dense, sparse = (
+        late_perplexity(model, start, each) for each in (sdpa_attention_forward, attend_sparsely)
+    )
+    print(f"Perplexity with {len(start) // SPARSE_ONE_IN} of {len(start)} tokens in every layer:")
+    print(f"  {'dense':<32}{dense:.3f}\n  {'sparse_attention':<32}{sparse:.3f}")
     draw(layers, masses, positions).savefig(options.png, format="png")
     print(f"The selection is drawn in {options.png}.\n\n" + __doc__.partition("\n\n")[2], end="")
 

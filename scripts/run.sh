@@ -13,6 +13,6 @@ if [[ ! -f $here/../examples/$example.py ]]; then
   exit 2
 fi
 
-if [[ $example == decode ]]; then extras=; else extras=examples; fi
+if [[ $example == decode || $example == attention_layer ]]; then extras=; else extras=examples; fi
 source "$here/setup.sh" "$extras"
 exec "$python" "$root/examples/$example.py" "$@"

@@ -60,11 +60,25 @@ def test_decode_crosses_a_page_boundary(run):
     assert "fastest PyTorch composition" in output
 
 
+def test_attention_layer_decodes_as_it_prefills(run):
+    output = run("attention_layer", "--history", 2100, "--prompt", 3, "--steps", 2)
+    assert "2105 tokens cached" in output
+    assert len(re.findall(r"^\w.* +[\d.]+ +[\d.]+$", output, re.M)) == 6
+    assert float(re.search(r"differs by (.*)\.", output)[1]) < 0.05  # a near tie may swap a key
+
+
+def test_generate_gives_the_same_tokens_after_patch(run):
+    output = run("generate", "--prompt", 300, "--steps", 4)
+    assert re.search(r"^patch\(model\) .* 4 of 4$", output, re.M)
+
+
 def test_real_text(run, tiny_model, tmp_path):
     output = run("real_text", "--model", tiny_model)
     kept = masses(output)
     assert 1 >= kept["oracle"] >= kept["lightning_indexer"] > 2 * max(kept["first"], kept["last"])
     assert "32 of 512 tokens" in output
+    assert kept["sparse_attention"] != kept["dense"]
+    assert kept["sparse_attention"] == pytest.approx(kept["dense"], rel=0.3)
     assert "no trained indexer" in output
     assert (tmp_path / "selection.png").read_bytes().startswith(b"\x89PNG")
 
@@ -118,12 +132,15 @@ def test_real_text_keeps_nine_tenths_of_a_real_models_attention(run):
     assert "Back end: cpu (C++ kernels" in output
     assert "256 of 4096 tokens" in output
     assert masses(output)["lightning_indexer"] >= 0.90
+    assert "256 of 2048 tokens in every layer" in output
+    assert masses(output)["sparse_attention"] == pytest.approx(masses(output)["dense"], rel=0.02)
 
 
 def test_run_script_lists_the_examples_when_given_another_name():
     done = subprocess.run([ROOT / "scripts" / "run.sh", "$(nope)"], capture_output=True, text=True)
     assert done.returncode == 2
-    assert done.stderr == "No example is named '$(nope)'. Choose from: decode kv_cache real_text\n"
+    names = "attention_layer decode generate kv_cache real_text"
+    assert done.stderr == f"No example is named '$(nope)'. Choose from: {names}\n"
 
 
 def test_ascend_code_is_tested_on_a_cpu():

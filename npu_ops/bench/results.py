@@ -10,6 +10,8 @@ class Figure(NamedTuple):
         "time_ratio",
         "relative_mse",
         "mib_over_budget",
+        "extra_mib",
+        "overlap",
         "share_of_all_live",
         "modelled_cycles",
     ]

@@ -23,6 +23,8 @@ _FORMS = {
     "time_ratio": "{:.2f}x the time",
     "relative_mse": "relative MSE {:.3g}",
     "mib_over_budget": "{:.1f} MiB over the budget",
+    "extra_mib": "{:.0f} MiB extra",
+    "overlap": "{:.1%} of the same keys",
     "share_of_all_live": "{:.2f} of the peer, less zero fill",
     "modelled_cycles": "{:,} modelled cycles",
 }

@@ -19,7 +19,7 @@ class Rows {
     scales_.fill_factors(random);
   }
 
-  Tensor scales() const { return item_bytes(items.dtype) == 1 ? scales_ : Tensor{}; }
+  Tensor scales() const { return item_bytes(items.dtype) == 1 ? Tensor{scales_} : Tensor{}; }
   double value(int64_t page, int64_t slot, int64_t head, int64_t channel) const {
     const int64_t group = channel / (items.shape[3] / scales_.shape[3]);
     const double scale = scales().given() ? scales_.value(page, slot, head, group) : 1;

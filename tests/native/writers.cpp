@@ -53,9 +53,9 @@ std::vector<double> prolog(const Kernels& kernels, uint32_t seed) {
   fill_slots(slots, random);
   npu_ops::indexer_prolog(
       kernels,
-      {query, key, weights, turn, turn, norm, norm, cache, quantised ? scales : Tensor{}, slots,
-       1e-6f, random.one_in(2), random.one_in(2), hadamard, false, out,
-       quantised ? out_scales : Tensor{}, out_weights},
+      {query, key, weights, turn, turn, norm, norm, cache, quantised ? Tensor{scales} : Tensor{},
+       slots, 1e-6f, random.one_in(2), random.one_in(2), hadamard, false, out,
+       quantised ? Tensor{out_scales} : Tensor{}, out_weights},
       2);
 
   std::vector<double> decoded;

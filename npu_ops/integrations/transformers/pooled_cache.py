@@ -24,6 +24,10 @@ class _Steps:
     def rows(self) -> int:
         return len(self.pool.seqs) if self.pool.length() else 0
 
+    @property
+    def under_way(self) -> bool:
+        return bool(self._waiting)
+
     def length(self, layer: int) -> int:
         return self.pool.length() - (self._newest if layer in self._waiting else 0)
 
@@ -31,7 +35,7 @@ class _Steps:
     def filling(self, layer: int, rows: int, tokens: int) -> Iterator[int]:
         """Yield the position of the first new token. An error takes the whole step back."""
         try:
-            if not self._waiting:
+            if not self.under_way:
                 self._begin(rows, tokens)
             elif layer not in self._waiting or (rows, tokens) != (self.rows or rows, self._newest):
                 got = "one whose last pass stopped part way. That pass is now undone: call again"
