@@ -6,11 +6,11 @@ import warnings
 import torch
 
 from npu_ops import checks
-from npu_ops.backends import ABSENT, BACKENDS
+from npu_ops.backends import BACKENDS
 from npu_ops.backends.interface import Backend, Call, KernelMissing
 from npu_ops.errors import BackendUnavailable
 
-NAMES = (*BACKENDS, *ABSENT)
+NAMES = tuple(BACKENDS)
 _REFERENCE = BACKENDS["reference"]
 OPS = tuple(_REFERENCE.kernels)
 _warned: set[str] = set()
@@ -22,8 +22,6 @@ def as_backend_name(backend: object) -> str | None:
 
 def why_unusable(name: str) -> str | None:
     """Return why a back end cannot run at all in this process, or None."""
-    if name in ABSENT:
-        return "this version of npu_ops does not include it"
     return BACKENDS[name].unusable()
 
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import triton_fixture
 
 from npu_ops.backends.cpu.extension import USABLE_ISAS
 
@@ -21,15 +22,17 @@ def clean_settings(monkeypatch):
 
 
 def force(monkeypatch, name):
-    monkeypatch.setenv("NPU_OPS_BACKEND", "reference" if name == "reference" else "cpu")
-    if name != "reference":
+    monkeypatch.setenv("NPU_OPS_BACKEND", "cpu" if name in USABLE_ISAS else name)
+    if name == "triton":
+        triton_fixture.use(monkeypatch)
+    elif name != "reference":
         monkeypatch.setenv("NPU_OPS_CPU_ISA", name)
     return name
 
 
-@pytest.fixture(params=["reference", *USABLE_ISAS])
+@pytest.fixture(params=["reference", *USABLE_ISAS, *triton_fixture.NAMES])
 def backend(request, monkeypatch):
-    """Runs a test on the reference, and on the C++ kernels of each instruction set."""
+    """Runs a test on the reference, on the C++ kernels of each instruction set, and on Triton."""
     return force(monkeypatch, request.param)
 
 
@@ -39,9 +42,9 @@ def isa(request, monkeypatch):
     return force(monkeypatch, request.param)
 
 
-@pytest.fixture(params=["reference", USABLE_ISAS[0]])
+@pytest.fixture(params=["reference", USABLE_ISAS[0], *triton_fixture.NAMES])
 def path(request, monkeypatch):
-    """Runs a test on the reference and on C++, for ops with one kernel for all instruction sets."""
+    """As `backend`, for ops with one C++ kernel for all instruction sets."""
     return force(monkeypatch, request.param)
 
 

@@ -163,8 +163,8 @@ def assert_selects_as_oracle(
         assert_valid_selection(rows, scores, **tolerance)
 
 
-def is_exact(backend, dtype):
-    return backend != "reference" and dtype == torch.int8
+def is_exact(backend, dtype=torch.int8):
+    return backend not in ("reference", "triton") and dtype == torch.int8
 
 
 def scattered(tensor, random):

@@ -16,7 +16,7 @@ from npu_ops.cli import check, main
 def test_info_as_a_module():
     command = [sys.executable, "-m", "npu_ops", "info"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    for fact in (torch.__version__, USABLE_ISAS[0], *dispatch.NAMES, "does not include it"):
+    for fact in (torch.__version__, USABLE_ISAS[0], *dispatch.NAMES, "plain PyTorch"):
         assert fact in output
 
 

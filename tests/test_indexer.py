@@ -32,7 +32,7 @@ def test_v32_shape(backend, dtype, rounding, heads):
 def test_ragged_batch_with_junk_past_every_length(backend, layout, page_size, causal):
     requests = random_requests([70, 0, 3, 200, 9], [3, 2, 5, 11, 0])
     arguments = stored(requests, layout, page_size, spare=2)
-    assert_matches_oracle(requests, arguments, exact=backend != "reference", causal=causal)
+    assert_matches_oracle(requests, arguments, exact=is_exact(backend), causal=causal)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -50,7 +50,7 @@ def test_key_ranges_narrow_what_a_query_sees(backend, layout, causal):
         [[0, 500], [17, 18], [400, 9999], [30, 30], [40, 20], [499, 500], [5, 250]]
     )
     arguments = stored([request], layout, page_size=32, spare=1)
-    assert_matches_oracle([request], arguments, exact=backend != "reference", causal=causal)
+    assert_matches_oracle([request], arguments, exact=is_exact(backend), causal=causal)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_key_ranges_narrow_what_a_query_sees(backend, layout, causal):
 )
 def test_weights_and_scales_take_any_float_dtype(backend, factors):
     requests = random_requests([75], [2], heads=19, factors=factors)
-    assert_matches_oracle(requests, stored(requests, page_size=20), exact=backend != "reference")
+    assert_matches_oracle(requests, stored(requests, page_size=20), exact=is_exact(backend))
 
 
 def test_missing_scales_and_lengths_default(backend):
@@ -66,14 +66,14 @@ def test_missing_scales_and_lengths_default(backend):
     for request in requests:
         request.query_scale = request.key_scale = None
     arguments = stored(requests) | {"query_lens": None, "key_lens": None}
-    assert_matches_oracle(requests, arguments, exact=backend != "reference")
+    assert_matches_oracle(requests, arguments, exact=is_exact(backend))
 
 
 @pytest.mark.parametrize("top_k", [0, 1, 60, 61, 100])
 @pytest.mark.parametrize("in_order", [True, False])
 def test_any_k(backend, top_k, in_order):
     requests = random_requests([61], [2])
-    exact = backend != "reference"
+    exact = is_exact(backend)
     assert_matches_oracle(requests, stored(requests), exact=exact, top_k=top_k, in_order=in_order)
 
 
@@ -128,7 +128,7 @@ def test_requests_may_share_pages(backend):
     [request] = random_requests([24], [1])
     arguments = stored([request, request], page_size=8)
     arguments["block_table"][1] = arguments["block_table"][0]
-    assert_matches_oracle([request, request], arguments, exact=backend != "reference")
+    assert_matches_oracle([request, request], arguments, exact=is_exact(backend))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

@@ -35,7 +35,7 @@ def test_matches_the_oracle_with_ascend_rounding(backend, key_lens, tokens, head
     assert indices.dtype == torch.int32
     for request, rows in zip(requests, indices[:, 0].split(tokens), strict=True):
         scores = oracle.scores(request, rounding="ascend")
-        if backend == "reference":
+        if backend in ("reference", "triton"):
             assert_valid_selection(rows, torch.from_numpy(scores), rtol=1e-6)
         else:
             seen = oracle.visible(request).sum(1)

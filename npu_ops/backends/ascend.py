@@ -9,20 +9,6 @@ from npu_ops.limits import listed
 _LARGEST_INT32 = torch.iinfo(torch.int32).max
 
 
-def has_no_work(call: IndexerCall) -> bool:
-    """The kernels take no empty tensor."""
-    assert call.indices is not None
-    batch = call.inputs.batch
-    return 0 in (call.indices.numel(), call.inputs.key.numel(), batch.keys.capacity, batch.requests)
-
-
-def select_nothing(call: IndexerCall) -> None:
-    assert call.indices is not None
-    call.indices.fill_(-1)
-    if call.scores is not None:
-        call.scores.fill_(-torch.inf)
-
-
 def why_not_indexer(call: IndexerCall) -> str | None:
     if call.scores is not None:
         return "it does not return scores"

@@ -1,9 +1,10 @@
 """What a back end is, as the dispatcher sees it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 
 class Call(Protocol):
@@ -22,8 +23,16 @@ class Made:
     The op returns these instead, which saves a copy.
     """
 
-    def __init__(self, *results: torch.Tensor) -> None:
+    def __init__(self, *results: Tensor) -> None:
         self.results = results
+
+
+Factors = TypeVar("Factors", Tensor, Tensor | None)
+
+
+def readable(factors: Factors) -> Factors:
+    """Our kernels read floats of 16 bits or more in place."""
+    return factors.float() if factors is not None and factors.itemsize == 1 else factors
 
 
 class KernelMissing(Exception):

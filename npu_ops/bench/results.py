@@ -12,6 +12,7 @@ class Figure(NamedTuple):
         "mib_over_budget",
         "extra_mib",
         "overlap",
+        "tflops",
         "share_of_all_live",
         "modelled_cycles",
     ]

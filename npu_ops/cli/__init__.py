@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         "--backend",
         type=str.lower,
         choices=BACKENDS,
-        help="only this back end; pypto, with no device, then runs in its interpreter",
+        help="only this back end; with no device, pypto and triton then use their interpreters",
     )
     timing = commands.add_parser("bench", help="time the ops beside PyTorch")
     timing.add_argument("op", nargs="?", type=str.lower, choices=SUITES, help="only this op")

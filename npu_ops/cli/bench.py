@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from npu_ops import dispatch
-from npu_ops.bench import SUITES, modelled, npu
+from npu_ops.bench import SUITES, gpu, modelled, npu
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.timing import torch_threads
 from npu_ops.cli import info, targets
 from npu_ops.cli.table import print_table
 from npu_ops.errors import BackendUnavailable
 
-BACKENDS = ("cpu", "torch_npu", "pypto")
+BACKENDS = ("cpu", "torch_npu", "pypto", "triton")
 _FORMS = {
     "speedup": "{:.2f}x",
     "share_of_limit": "{:.1%}",
@@ -24,6 +26,7 @@ _FORMS = {
     "relative_mse": "relative MSE {:.3g}",
     "mib_over_budget": "{:.1f} MiB over the budget",
     "extra_mib": "{:.0f} MiB extra",
+    "tflops": "{:.0f} TFLOPS",
     "overlap": "{:.1%} of the same keys",
     "share_of_all_live": "{:.2f} of the peer, less zero fill",
     "modelled_cycles": "{:,} modelled cycles",
@@ -74,6 +77,10 @@ def _suites(backend: str, seconds: float) -> Iterator[_Suite]:
         dispatch.choose("topk", "cpu", "cpu")  # raises, with the reason, if the kernels are absent
         for op, suite in SUITES.items():
             yield _Suite(op, backend, "cpu", partial(suite, seconds))
+    elif backend == "triton":
+        if dispatch.why_unusable(backend) is None and targets.device_for(backend, simulate=False):
+            for op, suite in gpu.SUITES.items():
+                yield _Suite(op, backend, torch.cuda.get_device_name(), partial(suite, seconds))
     elif dispatch.why_unusable(backend) is None:
         if device := targets.device_for(backend, simulate=False):
             for op in npu.CASES:

@@ -35,7 +35,9 @@ def machine() -> dict[str, str]:
     if extension.unusable() is None:
         facts["compiler"] = extension.native.compiler.strip()
         facts["instruction set"] = extension.isa_name()
-    if targets.npu_present():
+    if "cuda" in targets.accelerators():
+        facts["gpu"] = torch.cuda.get_device_name()
+    if "npu" in targets.accelerators():
         facts["npu"] = vars(torch)["npu"].get_device_name()
         facts["torch_npu"] = sys.modules["torch_npu"].__version__
     return facts
@@ -64,7 +66,7 @@ def run() -> int:
             backends.append((name, "yes", why))
     print_table(("back end", "usable", "why"), backends)
     print()
-    devices = ("cpu", "npu") if targets.npu_present() else ("cpu",)
+    devices = "cpu", *targets.accelerators()
     ops = [(op, *(npu_ops.describe_backend(op, each) for each in devices)) for op in dispatch.OPS]
     print_table(("op", *(f"back end for {each} tensors" for each in devices)), ops)
     return 0

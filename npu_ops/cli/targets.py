@@ -6,10 +6,13 @@ from npu_ops import dispatch
 from npu_ops.backends import BACKENDS
 
 
-def npu_present() -> bool:
+def accelerators() -> list[str]:
+    """The device types that this machine has, beside the CPU."""
     dispatch.why_unusable("torch_npu")  # imports it, which adds torch.npu
-    npu = getattr(torch, "npu", None)
-    return npu is not None and bool(npu.is_available())
+    modules = {name: getattr(torch, name, None) for name in ("npu", "cuda")}
+    return [
+        name for name, module in modules.items() if module is not None and module.is_available()
+    ]
 
 
 def device_for(name: str, simulate: bool) -> str | None:
@@ -17,6 +20,7 @@ def device_for(name: str, simulate: bool) -> str | None:
     backend = BACKENDS[name]
     if backend.device_type == "cpu":
         return "cpu"
-    if npu_present():
-        return "npu"  # for the reference too, which is a device's last fallback
+    for device in accelerators():
+        if backend.device_type in (device, None):  # the reference is a device's last fallback
+            return device
     return "cpu" if simulate and backend.simulator() else None

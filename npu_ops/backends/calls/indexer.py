@@ -46,6 +46,17 @@ class IndexerCall(NamedTuple):
     def device(self) -> torch.device:
         return self.inputs.query.device
 
+    @property
+    def has_no_work(self) -> bool:
+        batch, outputs = self.inputs.batch, (self.indices, self.scores)
+        sizes = (each.numel() for each in (*outputs, self.inputs.key) if each is not None)
+        return 0 in (*sizes, batch.keys.capacity, batch.requests)
+
+    def select_nothing(self) -> None:
+        for output, padding in ((self.indices, -1), (self.scores, -torch.inf)):
+            if output is not None:
+                output.fill_(padding)
+
     def check_values(self) -> None:
         self.inputs.batch.check_values()
 

@@ -89,6 +89,12 @@ class WriteCall(NamedTuple):
     def device(self) -> torch.device:
         return self.cache.device
 
+    def with_heads(self) -> "WriteCall":
+        """View rows of up to 2 dimensions as [heads, width]."""
+        scales = None if self.scale_cache is None else _with_heads(self.scale_cache, 2)
+        cache, rows = _with_heads(self.cache, 2), _with_heads(self.rows, 1)
+        return self._replace(cache=cache, rows=rows, scale_cache=scales)
+
     def check_values(self) -> None:
         _check_slots(self.slots, self.cache)
 
@@ -119,6 +125,12 @@ class PrologCall(NamedTuple):
 
     def check_values(self) -> None:
         _check_slots(self.slots, self.key_cache)
+
+
+def _with_heads(tensor: Tensor, leading: int) -> Tensor:
+    while tensor.ndim < leading + 2:
+        tensor = tensor.unsqueeze(leading)
+    return tensor
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:

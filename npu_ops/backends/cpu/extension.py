@@ -58,11 +58,6 @@ def forced_isa(name: str) -> Iterator[None]:
             os.environ[ISA_VARIABLE] = before
 
 
-def readable(factors: Tensor | None) -> Tensor | None:
-    """The kernels read floats of 16 bits or more in place."""
-    return factors.float() if factors is not None and factors.itemsize == 1 else factors
-
-
 class Launched(NamedTuple):
     launch: "native.Launch"
     addresses: list[int]

@@ -1,5 +1,6 @@
 from npu_ops.backends.calls.indexer import IndexerCall
-from npu_ops.backends.cpu.extension import Launched, launch, readable
+from npu_ops.backends.cpu.extension import Launched, launch
+from npu_ops.backends.interface import readable
 
 
 def run(call: IndexerCall) -> Launched:

@@ -1,5 +1,6 @@
 from npu_ops.backends.calls.quantise import AscendRule, DequantiseCall, QuantiseCall
-from npu_ops.backends.cpu.extension import Launched, launch, readable
+from npu_ops.backends.cpu.extension import Launched, launch
+from npu_ops.backends.interface import readable
 from npu_ops.codes import HIFLOAT8
 
 

@@ -1,7 +1,6 @@
-from torch import Tensor
-
 from npu_ops.backends.calls.sparse import PrologCall, SlotsCall, SparseCall, WriteCall
-from npu_ops.backends.cpu.extension import Launched, launch, readable
+from npu_ops.backends.cpu.extension import Launched, launch
+from npu_ops.backends.interface import readable
 
 
 def attend(call: SparseCall) -> Launched:
@@ -25,18 +24,9 @@ def write_refusal(call: WriteCall) -> str | None:
 
 
 def write(call: WriteCall) -> Launched:
-    cache, slots, rows, scales, power_of_two = call
-    scales = None if scales is None else _with_heads(scales, 2)
-    tensors = _with_heads(cache, 2), scales, slots, _with_heads(rows, 1)
-    return launch("write_cache", call, tensors, (power_of_two,))
+    cache, slots, rows, scales, power_of_two = call.with_heads()
+    return launch("write_cache", call, (cache, scales, slots, rows), (power_of_two,))
 
 
 def prolog(call: PrologCall) -> Launched:
     return launch("prolog", call, call[:13], call[13:])
-
-
-def _with_heads(tensor: Tensor, leading: int) -> Tensor:
-    """View as [leading axes, heads, width]."""
-    while tensor.ndim < leading + 2:
-        tensor = tensor.unsqueeze(leading)
-    return tensor

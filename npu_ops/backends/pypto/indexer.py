@@ -27,7 +27,7 @@ def why_not_shape(heads: int, width: int, page_size: int, k: int, tiling: Tiling
 
 
 def refusal(call: IndexerCall) -> str | None:
-    if ascend.has_no_work(call):
+    if call.has_no_work:
         return None
     inputs, (_, _, heads, width) = call.inputs, call.inputs.query.shape
     assert call.indices is not None
@@ -47,8 +47,8 @@ def refusal(call: IndexerCall) -> str | None:
 
 @torch.no_grad()
 def run_decode(call: IndexerCall) -> None:
-    if ascend.has_no_work(call):
-        return ascend.select_nothing(call)
+    if call.has_no_work:
+        return call.select_nothing()
     keys = call.inputs.batch.keys
     # That entry reads these early, so it must not get a copy that the device has yet to make.
     if not all(x is not None and x is _as_int32(x) for x in (keys.lens, keys.table)):
@@ -58,8 +58,8 @@ def run_decode(call: IndexerCall) -> None:
 
 @torch.no_grad()
 def run_ragged(call: IndexerCall) -> None:
-    ascend.select_nothing(call)  # for the tokens outside every request
-    if ascend.has_no_work(call):
+    call.select_nothing()  # for the tokens outside every request
+    if call.has_no_work:
         return
     queries = call.inputs.batch.queries
     counts = queries.lengths(call.device)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,23 +30,27 @@ _VALUES = [*_SIZES, math.nan, *(-size for size in _SIZES[1:])]
 _RISING_CODES = sorted(range(128), key=_SIZES.__getitem__)[:-1]  # without infinity
 
 
+class Tables(NamedTuple):
+    values: Tensor  # of each code
+    midpoints: Tensor  # between neighbouring sizes
+    rising: Tensor  # the codes of the finite sizes
+
+
 @functools.cache  # a copy to a device waits for it
-def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
+def tables(device: torch.device) -> Tables:
     values = torch.tensor(_VALUES, dtype=torch.float32, device="cpu")
     rising = torch.tensor(_RISING_CODES, dtype=torch.uint8, device="cpu")
-    return values.to(device), rising.to(device)
+    sizes = values[rising.long()]
+    return Tables(*(each.to(device) for each in (values, (sizes[:-1] + sizes[1:]) / 2, rising)))
 
 
 def decode(codes: Tensor) -> Tensor:
-    values, _ = _tables(codes.device)
-    return values[codes.long()]
+    return tables(codes.device).values[codes.long()]
 
 
 def encode(values: Tensor) -> Tensor:
     """Round to nearest, ties away from zero, saturating. There is no negative zero."""
-    _, rising = _tables(values.device)
-    sizes = decode(rising)
-    midpoints = (sizes[:-1] + sizes[1:]) / 2
+    _, midpoints, rising = tables(values.device)
     codes = rising[torch.bucketize(values.abs().contiguous(), midpoints, right=True)]
     return torch.where((values < 0) & (codes != 0), codes + 0x80, codes).masked_fill(
         values.isnan(), _NAN

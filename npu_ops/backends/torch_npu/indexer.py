@@ -20,7 +20,7 @@ def _operator(inputs: IndexerInputs) -> str:
 
 
 def refusal(call: IndexerCall) -> str | None:
-    if ascend.has_no_work(call):
+    if call.has_no_work:
         return None
     assert call.indices is not None
     inputs, chip = call.inputs, vendor.chip()
@@ -36,8 +36,8 @@ def refusal(call: IndexerCall) -> str | None:
 
 @torch.no_grad()
 def run(call: IndexerCall) -> Made | None:
-    if ascend.has_no_work(call):
-        ascend.select_nothing(call)
+    if call.has_no_work:
+        call.select_nothing()
         return None
     assert call.indices is not None
     inputs, queries, keys = call.inputs, call.inputs.batch.queries, call.inputs.batch.keys

@@ -135,8 +135,9 @@ class _Piece:
         if ranges is not None:
             inputs["key_ranges"] = ranges = ranges[:, self.tokens]
         if ranges is None or holes is None:
+            # Any order will do: a CPU saves a sort by rising position, and a device by score.
             indices: Tensor = npu_ops.lightning_indexer(
-                query, keys, weights, top_k=k, sorted=False, **inputs
+                query, keys, weights, top_k=k, sorted=not keys.is_cpu, **inputs
             )
             return indices
 

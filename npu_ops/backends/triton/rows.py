@@ -1,0 +1,102 @@
+"""`layout.Batch` inside a kernel. Lengths are clamped, and a bad page is masked."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from npu_ops import layout
+from npu_ops.backends.triton.views import Value, View, at, loose, plain, varying
+
+_REQUESTS_AT_ONCE = tl.constexpr(256)
+
+
+class Side(NamedTuple):
+    lens: View | None
+    table: View | None
+    outer: int
+    capacity: int
+    page_size: tl.constexpr
+    packed: tl.constexpr
+
+
+class Batch(NamedTuple):
+    requests: int
+    queries: Side
+    keys: Side
+    ranges: View | None
+    causal: tl.constexpr
+
+
+def batch_of(batch: layout.Batch) -> Batch:
+    def side(given: layout.Placement) -> Side:
+        views, sizes = map(loose, (given.lens, given.table)), (given.outer, given.capacity)
+        page_size = 0 if given.table is None else given.inner
+        return Side(
+            *views, *map(varying, sizes), tl.constexpr(page_size), tl.constexpr(given.packed)
+        )
+
+    sides = side(batch.queries), side(batch.keys)
+    return Batch(
+        varying(batch.requests), *sides, loose(batch.key_ranges), tl.constexpr(batch.causal)
+    )
+
+
+@triton.jit
+def _length(side: Side, request: Value, mask: Value) -> Value:
+    length = plain(side.capacity)
+    if side.lens is not None:
+        length = tl.minimum(tl.maximum(tl.load(at(side.lens, request), mask, 0), 0), length)
+    return length.to(tl.int64)
+
+
+@triton.jit
+def find_query(batch: Batch, row: Value) -> Value:
+    """Return the row's outer and inner index, its request, that request's queries from the row on
+    (0 or less for padding), and where its keys start if they are packed."""
+    requests, tokens = plain(batch.requests), plain(batch.queries.capacity)
+    outer, inner = row // tokens, row % tokens
+    request, first_query, first_key = outer, tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    if batch.queries.packed:
+        so_far = first_query
+        for first in range(0, requests, _REQUESTS_AT_ONCE):
+            some = first + tl.arange(0, _REQUESTS_AT_ONCE)
+            lens = _length(batch.queries, some, some < requests)
+            earlier = (so_far + tl.cumsum(lens, 0) <= inner) & (some < requests)
+            so_far += tl.sum(lens)
+            request += tl.sum(earlier.to(tl.int32))
+            first_query += tl.sum(tl.where(earlier, lens, 0))
+            if batch.keys.packed:
+                first_key += tl.sum(_length(batch.keys, some, earlier))
+    left = first_query + _length(batch.queries, request, request < requests) - inner
+    return outer, inner, request, left, first_key
+
+
+@triton.jit
+def find_row(batch: Batch, row: Value) -> Value:
+    """As `find_query`, with the visible keys' start and end in place of the queries left."""
+    outer, inner, request, left, first_key = find_query(batch, row)
+    start, end = tl.cast(0, tl.int64), _length(batch.keys, request, request < plain(batch.requests))
+    if batch.causal:
+        end -= left - 1
+    if batch.keys.packed:
+        end = tl.minimum(end, plain(batch.keys.capacity) - first_key)
+    if batch.ranges is not None:
+        start = tl.maximum(start, tl.load(at(batch.ranges, outer, inner, 0)))
+        end = tl.minimum(end, tl.load(at(batch.ranges, outer, inner, 1)))
+    sees = (left > 0) & (start < end)
+    start, end = tl.where(sees, start, 0).to(tl.int32), tl.where(sees, end, 0).to(tl.int32)
+    return outer, inner, request, start, end, first_key
+
+
+@triton.jit
+def find_keys(keys: Side, request: Value, first_key: Value, positions: Value, mask: Value) -> Value:
+    """Return the outer and inner index of positions, and `mask` less those on no page."""
+    if keys.table is not None:
+        outer = tl.load(at(keys.table, request, positions // keys.page_size.value), mask, -1)
+        inner, mask = positions % keys.page_size.value, (outer >= 0) & (outer < plain(keys.outer))
+    elif keys.packed:
+        outer, inner = 0 * positions, first_key + positions
+    else:
+        outer, inner = request + 0 * positions, positions
+    return outer, inner, mask

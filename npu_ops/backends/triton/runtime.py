@@ -1,0 +1,79 @@
+"""Whether Triton can run here, and on what. Importing this does not import Triton."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from npu_ops.backends.interface import Call, Kernel
+
+_LEAST_CAPABILITY = (8, 9)  # older GPUs have no fp8
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # for one program
+
+
+@functools.cache
+def unusable() -> str | None:
+    asks_to_interpret = "TRITON_INTERPRET" in os.environ
+    no_gpu = "there is no NVIDIA GPU; with TRITON_INTERPRET=1 it can be forced on CPU tensors"
+    if not (_has_gpu() or asks_to_interpret):
+        return no_gpu
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton does not import ({error}); the extra `triton` brings it"
+    if simulator():
+        return None
+    if not _has_gpu():
+        return no_gpu
+    least = min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
+    return None if least >= _LEAST_CAPABILITY else f"it needs compute capability 8.9, not {least}"
+
+
+def _has_gpu() -> bool:
+    return torch.cuda.is_available() and torch.version.hip is None
+
+
+@functools.cache  # Triton reads the setting once too, as it defines each kernel
+def simulator() -> str | None:
+    return "interpreter" if importlib.import_module("triton").knobs.runtime.interpret else None
+
+
+def detail() -> str:
+    where = "its interpreter" if simulator() else torch.cuda.get_device_name()
+    return f"Triton {importlib.import_module('triton').__version__}, on {where}"
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "cpu":
+        return Gpu(4, 227 << 10)  # few, since the interpreter runs programs one by one
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def kernel(module: str, run: str, refusal: str | None = None) -> Kernel:
+    @functools.cache
+    def found(name: str) -> Callable[[Call], Any]:
+        function: Callable[[Call], Any] = getattr(
+            importlib.import_module(f"{__package__}.{module}"), name
+        )
+        return function
+
+    def launch(call: Call) -> None:
+        # Triton launches on the current device. Its interpreter computes in NumPy, which warns.
+        on_gpu = call.device.type == "cuda"
+        with (
+            torch.cuda.device(call.device) if on_gpu else numpy.errstate(all="ignore"),
+            torch.no_grad(),
+        ):
+            found(run)(call)
+
+    return Kernel(launch, None if refusal is None else lambda call: found(refusal)(call))

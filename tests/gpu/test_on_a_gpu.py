@@ -1,0 +1,138 @@
+"""What only a real GPU can show. The ordinary tests run on it too, through their fixtures."""
+
+import pytest
+import torch
+import triton_fixture
+
+import npu_ops
+from npu_ops import testing
+from npu_ops.cli import main
+
+pytestmark = pytest.mark.skipif(not triton_fixture.HAS_GPU, reason="needs an NVIDIA GPU")
+PAGES, PAGE_SIZE, K = 96, 64, 256
+
+
+def decode_step(requests=3, pages_each=32, **options):
+    """Return a whole step over packed caches, and the tensors that say where its tokens go."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        index = npu_ops.packed_views(torch.zeros(PAGES, PAGE_SIZE, 1, 132).byte(), "deepgemm_index")
+        mla = npu_ops.packed_views(torch.zeros(PAGES, PAGE_SIZE, 1, 656).byte(), "flashmla")
+        for views in (index, mla):
+            rows = torch.randn(PAGES * PAGE_SIZE, 1, views.values.shape[3])
+            npu_ops.write_quantised_cache(views.values, views.scales, torch.arange(len(rows)), rows)
+        table = torch.randperm(PAGES)[: requests * pages_each].view(requests, -1).int()
+        lens, ones = torch.ones(2, requests).int()
+        shapes = (64, 128), (128,), (64,), (32,), (32,)
+        projections = [torch.randn(requests, *shape) for shape in shapes] + list(
+            torch.randn(2, 128)
+        )
+        query, new = (torch.randn(requests, heads, 576).bfloat16() for heads in (16, 1))
+    batch = {"block_table": table, "query_lens": ones, "layout": "TND", **options}
+
+    def step():
+        slots = npu_ops.positions_to_slots(
+            lens.view(-1, 1, 1) - 1, page_size=PAGE_SIZE, **batch
+        ).flatten()
+        codes, scale, weights = npu_ops.indexer_prolog(*projections, *index[:2], slots)
+        npu_ops.write_quantised_cache(mla.values, mla.scales, slots, new[..., :512], **options)
+        npu_ops.write_cache(mla.rope, slots, new[..., 512:], **options)
+        scales = {"query_scale": scale, "key_scale": index.scales}
+        indices = npu_ops.lightning_indexer(
+            codes, index.values, weights, **scales, key_lens=lens, top_k=K, **batch
+        )
+        parts = {"query_rope": query[..., 512:], "key_rope": mla.rope, "key_scale": mla.scales}
+        out = npu_ops.sparse_attention(
+            query[..., :512], mla.values, mla.values, indices, 0.05, **parts, key_lens=lens, **batch
+        )
+        return indices.sort().values, out
+
+    return step, lens
+
+
+def test_a_decode_step_replays_from_a_graph_with_changed_lengths():
+    (step, lens), (reference, its_lens) = decode_step(), decode_step(backend="reference")
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    for lengths in ([2048, 1, 300], [0, 1777, 64], [257, 256, 255]):
+        for each in (lens, its_lens):
+            each.copy_(torch.tensor(lengths))
+        graph.replay()
+        torch.testing.assert_close(results, reference(), rtol=2e-2, atol=2e-2)
+
+
+def test_no_op_waits_for_the_device():
+    (step, _), x = decode_step(), torch.randn(2, 40, 300, device="cuda")
+    counts = torch.tensor([3, 40], device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+        npu_ops.block_dequant(*npu_ops.npu_dynamic_block_quant(x))
+        npu_ops.npu_dynamic_quant(x, quant_mode="pertensor")
+        npu_ops.masked_per_token_quant(x, counts)
+        npu_ops.topk(x[:, 0], 5, counts, sorted=False)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            counts.tolist()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("sorted", [True, False])
+@pytest.mark.parametrize("k", [1, 2048, 20000])
+def test_long_rows_select_as_the_reference(k, sorted):
+    torch.manual_seed(0)
+    normal = torch.randn(1 << 20, device="cuda")
+    striped = normal + 9 * (torch.arange(1 << 20, device="cuda") % 2048 < 32)  # overfills one share
+    scores = torch.stack(
+        [normal, normal.round(), normal.sort().values, normal.log(), striped, normal * 0]
+    )
+    for rows in (scores, scores[4:5]):
+        expected = npu_ops.topk(rows, k, sorted=sorted, backend="reference")
+        assert torch.equal(npu_ops.topk(rows, k, sorted=sorted), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_a_ragged_batch_and_a_prefill_at_true_size(dtype):
+    given = testing.indexer_inputs(
+        [131072, 0, 3000, 70001], [2, 1, 600, 4], dtype=dtype, layout="TND", device="cuda"
+    )
+    scores = npu_ops.lightning_indexer_scores(**given, backend="reference")
+    testing.assert_scores_close(npu_ops.lightning_indexer_scores(**given)[::50], scores[::50])
+    testing.assert_valid_selection(npu_ops.lightning_indexer(**given)[::50], scores[::50])
+
+
+def test_pages_gigabytes_apart_are_read_and_written_in_place():
+    given = testing.indexer_inputs([3 * 128], device="cuda")
+    room = torch.empty((2 << 32) + (1 << 15), dtype=torch.int8, device="cuda")
+    far = room.as_strided((3, 128, 1, 128), ((1 << 32) + 128, 128, 128, 1))
+    npu_ops.write_cache(far, torch.arange(3 * 128, device="cuda"), given["key"].flatten(0, 1))
+    indices = npu_ops.lightning_indexer(**given)
+    assert torch.equal(npu_ops.lightning_indexer(**given | {"key": far}), indices)
+    options = {name: given[name] for name in ("block_table", "key_lens")}
+    options["key_scale"], query = given["key_scale"][..., None], given["query"].half() / 99
+    outs = [
+        npu_ops.sparse_attention(query, x, x, indices, 0.1, **options) for x in (far, given["key"])
+    ]
+    assert torch.equal(*outs)
+
+
+def test_check_passes(capsys):
+    assert main(["check", "--backend", "triton"]) == 0, capsys.readouterr().out
+    assert "not run" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+@pytest.mark.parametrize("index_dtype", [None, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_a_patched_model(family, index_dtype):
+    import test_patch
+
+    stock, ours = (x.cuda() for x in test_patch.pair(family, index_dtype=index_dtype))
+    ids = test_patch.PROMPTS.cuda()
+    ids[1, :4] = 0
+    if index_dtype is None:
+        test_patch.assert_same_logits(*(x(ids, ids > 0).logits[ids > 0] for x in (ours, stock)))
+    else:
+        stock = test_patch.patch(stock.cpu(), index_dtype=index_dtype)
+    expected = test_patch.generate(stock, ids.to(stock.device), num_beams=2)
+    assert torch.equal(test_patch.generate(ours, ids, num_beams=2).cpu(), expected.cpu())

@@ -1,0 +1,57 @@
+"""The triton back end under the ordinary tests: on a GPU if there is one, or else interpreted."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from on_gpu import mirrored
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+NAMES = ["triton"] if importlib.util.find_spec("triton") else []
+MOST_INTERPRETED_PROGRAMS = 150
+
+
+def use(monkeypatch):
+    """A call that it has no kernel for, or that is too large to interpret, skips the test."""
+    from npu_ops import dispatch
+    from npu_ops.backends import BACKENDS
+
+    real_why_not, backend = dispatch.why_not, BACKENDS["triton"]
+
+    def why_not(name, *rest):
+        if (reason := real_why_not(name, *rest)) and name == "triton":
+            pytest.skip(reason)
+        return reason
+
+    monkeypatch.setattr(dispatch, "why_not", why_not)
+    if HAS_GPU:
+        kernels = {op: x._replace(run=mirrored(x.run)) for op, x in backend.kernels.items()}
+        monkeypatch.setitem(
+            BACKENDS, "triton", backend._replace(kernels=kernels, simulator=lambda: "GPU")
+        )
+    else:
+        _limit_the_interpreter(monkeypatch)
+
+
+def _limit_the_interpreter(monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    real, real_call, launched = InterpretedFunction.run, InterpretedFunction.__call__, []
+
+    def run(self, *arguments, grid, **options):
+        launched.append(torch.Size(grid).numel())
+        if sum(launched) > MOST_INTERPRETED_PROGRAMS:
+            pytest.skip("too large for Triton's interpreter")
+        return real(self, *arguments, grid=grid, **options)
+
+    def call(self, *arguments, **options):
+        """Triton patches its language again on each inner call, which takes most of its time."""
+        if self.fn.__module__.startswith("npu_ops"):
+            return self.rewrite()(*arguments, **options)
+        return real_call(self, *arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run)
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
