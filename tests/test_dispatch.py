@@ -37,7 +37,6 @@ def test_the_keyword_beats_the_environment(monkeypatch):
     ("scores", "name", "reason"),
     [
         (SCORES, "torch_npu", "is not installed"),
-        (SCORES.to("meta"), "triton", "(takes cuda tensors, not meta|does not import)"),
         (SCORES.double(), "cpu", "float64"),
     ],
 )

@@ -49,7 +49,12 @@ def median_times(contenders: Mapping[str, Work], seconds: float) -> dict[str, fl
 def copy_bandwidth() -> float:
     """Bytes read and written a second, by a copy of 1 GiB."""
     source, target = torch.randn(2, 1 << 28, device="cuda")
-    return 2 * source.nbytes / median_times({"copy": partial(target.copy_, source)}, 0)["copy"]
+    # In a graph, copy_ goes to the copy engines, which are slower than a kernel.
+    copies = {
+        "copy_": partial(target.copy_, source),
+        "kernel": partial(torch.neg, source, out=target),
+    }
+    return 2 * source.nbytes / min(median_times(copies, 0).values())
 
 
 def _compare(

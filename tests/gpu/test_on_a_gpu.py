@@ -1,8 +1,11 @@
 """What only a real GPU can show. The ordinary tests run on it too, through their fixtures."""
 
+from functools import partial
+
 import pytest
 import torch
 import triton_fixture
+from sparse_problems import FP8, mla_request, packed, stored
 
 import npu_ops
 from npu_ops import testing
@@ -52,7 +55,7 @@ def decode_step(requests=3, pages_each=32, **options):
 
 def test_a_decode_step_replays_from_a_graph_with_changed_lengths():
     (step, lens), (reference, its_lens) = decode_step(), decode_step(backend="reference")
-    step()
+    step(), reference()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = step()
     for lengths in ([2048, 1, 300], [0, 1777, 64], [257, 256, 255]):
@@ -115,6 +118,39 @@ def test_pages_gigabytes_apart_are_read_and_written_in_place():
         npu_ops.sparse_attention(query, x, x, indices, 0.1, **options) for x in (far, given["key"])
     ]
     assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("code", [None, torch.int8, FP8], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "heads", "dtype"), [(2, 128, torch.bfloat16), (70, 72, torch.half)], ids=str
+)
+def test_mla_with_and_without_split_keys(code, queries, heads, dtype):
+    torch.manual_seed(0)
+    shape = {"heads": heads, "k": 333, "dtype": dtype, "cache_dtype": code}
+    requests = [mla_request(*sizes, **shape) for sizes in ((700, queries), (0, 1), (3, 2))]
+    given = {
+        name: x if name == "layout" else x.cuda()
+        for name, x in stored(requests, "TND", 64, 1).items()
+    }
+    given = packed(given, "flashmla") if code else given | {"value": given["key"]}
+    given |= {"scale": 0.05, "sinks": torch.randn(heads, device="cuda"), "return_lse": True}
+    expected = npu_ops.sparse_attention(**given, backend="reference")
+    torch.testing.assert_close(npu_ops.sparse_attention(**given), expected, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_millions_of_quotients_round_as_true_divisions(dtype):
+    torch.manual_seed(0)
+    sizes = 2.0 ** torch.randint(-140, 126, (8192, 1), device="cuda").double()
+    x = (torch.randn(8192, 1024, device="cuda") * sizes).to(dtype)
+    for op in (
+        npu_ops.per_token_quant,
+        npu_ops.npu_dynamic_block_quant,
+        partial(npu_ops.npu_dynamic_block_quant, dst_type=FP8, min_scale=1.0),
+    ):
+        (codes, scales), expected = op(x), op(x, backend="reference")
+        assert torch.equal(scales, expected[1])
+        assert torch.equal(codes.view(torch.int8), expected[0].view(torch.int8))
 
 
 def test_check_passes(capsys):

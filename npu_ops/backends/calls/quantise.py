@@ -52,6 +52,14 @@ class QuantiseCall(NamedTuple):
     def device(self) -> torch.device:
         return self.x.device
 
+    def groups(self) -> Tensor | None:
+        """Return each row's group, as [A, B, M]."""
+        if (ends := self.group_ends) is None:
+            return None
+        row = torch.arange(self.x.shape[:-1].numel(), device=self.device)
+        group = torch.searchsorted(ends.long().contiguous(), row, right=True)
+        return group.clamp(max=len(ends) - 1).view(self.x.shape[:-1])
+
     def check_values(self) -> None:
         if (ends := self.group_ends) is not None:
             wide, rows = ends.long(), self.x.shape[:-1].numel()

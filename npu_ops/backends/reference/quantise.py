@@ -77,14 +77,6 @@ def by_fastdeploy_rule(x: Tensor, block: Block, rule: FastDeployRule) -> tuple[T
     return to_bytes(quotient, 448, torch.float8_e4m3fn), scale
 
 
-def _smoothing(call: QuantiseCall, smooth: Tensor) -> Tensor:
-    if call.group_ends is None:
-        return smooth[0].float()
-    row = torch.arange(call.x.shape[:-1].numel(), device=call.device)
-    group = torch.searchsorted(call.group_ends.long().contiguous(), row, right=True)
-    return smooth.float()[group.clamp(max=len(smooth) - 1)].view(call.x.shape)
-
-
 @torch.no_grad()
 def quantise(call: QuantiseCall) -> None:
     call.scales.zero_()
@@ -92,7 +84,8 @@ def quantise(call: QuantiseCall) -> None:
         return
     x = call.x.float()
     if call.smooth is not None:
-        x = x * _smoothing(call, call.smooth)
+        groups = call.groups()
+        x = x * call.smooth.float()[0 if groups is None else groups]
     if isinstance(call.rule, AscendRule):
         codes, scales = by_ascend_rule(x, call.block, call.rule, call.codes.dtype, call.per_tensor)
     else:

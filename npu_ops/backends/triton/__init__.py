@@ -15,7 +15,7 @@ BACKEND = Backend(
         "lightning_indexer_decode": _INDEXER,
         "lightning_indexer_scores": _INDEXER,
         "topk": kernel("topk", "run", "refusal"),
-        **dict.fromkeys(QUANTISING_OPS, kernel("quantise", "run")),
+        **dict.fromkeys(QUANTISING_OPS, kernel("quantise", "run", "refusal")),
         "block_dequant": kernel("dequantise", "run"),
         "sparse_attention": kernel("attention", "run", "refusal"),
         "positions_to_slots": kernel("writers", "to_slots"),

@@ -25,7 +25,9 @@ from npu_ops.backends.triton.views import (
 )
 from npu_ops.limits import Sizes, first_reason, why_not
 
-TILE_BYTES, LONGEST_SPAN, PROGRAMS_EACH, WARPS, STAGES = 16384, 1024, 8, 4, 3
+TILE_BYTES, LONGEST_SPAN, PROGRAMS_EACH, WARPS, STAGES = 16384, 4096, 4, 4, 3
+_SHORTEST_SPAN = tl.constexpr(2)  # tiles
+FLAG = 0
 _MOST_SPANS = 65535  # a grid's second axis
 
 
@@ -40,29 +42,32 @@ def _score(
     scores: Value,
     ranges: Value,
     first_row: Value,
-    span: Value,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     ASCEND_ROUNDING: tl.constexpr,
+    NS: tl.constexpr,
 ) -> None:
     """With `ranges`, leaves each row's there for selection, and writes no score outside it."""
     row, capacity = tl.program_id(0), plain(batch.keys.capacity)
     outer, inner, request, start, end, first_key = find_row(batch, plain(first_row) + row)
     scores += row.to(tl.int64) * capacity
-    span_start = tl.program_id(1) * plain(span) * TILE
-    span_end = span_start + plain(span) * TILE
-    first_tile, stop = tl.maximum(span_start, start // TILE * TILE), tl.minimum(span_end, end)
-    lanes = tl.arange(0, TILE)
+    part, parts, lanes = tl.program_id(1), tl.num_programs(1), tl.arange(0, TILE)
+    span = tl.maximum(tl.cdiv(tl.cdiv(end, TILE) - start // TILE, parts), _SHORTEST_SPAN) * TILE
+    first_tile = start // TILE * TILE + part * span
+    stop = tl.minimum(first_tile + span, end)
     if ranges is None:
-        if (span_start < start) | (span_end > end):
-            for first in range(span_start, tl.minimum(span_end, capacity), TILE):
-                positions = first + lanes
-                hidden = (positions < start) | (positions >= end)
-                tl.store(scores + positions, -float("inf"), hidden & (positions < capacity))
-    elif tl.program_id(1) == 0:
+        hidden = capacity - (end - start)
+        for first in range(part * TILE, hidden, parts * TILE):
+            some = first + lanes
+            tl.store(
+                scores + tl.where(some < start, some, some + (end - start)),
+                -float("inf"),
+                some < hidden,
+            )
+    elif part == 0:
         tl.store(ranges + 2 * row, start)
         tl.store(ranges + 2 * row + 1, end)
     if first_tile >= stop:
@@ -77,7 +82,7 @@ def _score(
     if ASCEND_ROUNDING:
         factors = factors.to(tl.float16).to(tl.float32) * 2048
 
-    for first in range(first_tile, stop, TILE):
+    for first in tl.range(first_tile, stop, TILE, num_stages=NS):
         positions = first + lanes
         seen = (positions >= start) & (positions < end)
         if batch.keys.page_size % TILE == 0:  # the tile lies together
@@ -91,6 +96,8 @@ def _score(
             page, slot, present = find_keys(batch.keys, request, first_key, positions, seen)
         address = at(key, page[:, None], slot[:, None], 0, channels)
         keys = tl.load(address, present[:, None] & (channels < WIDTH), other=0.0)
+        if key_scale is not None:
+            scales = load_float(at(key_scale, page, slot), present)
         dots = dot(keys, tl.trans(asked))
         if dots.dtype == tl.int32:
             active = tl.maximum(dots, 0).to(tl.float32)
@@ -101,7 +108,7 @@ def _score(
             active = (active * (1 / 2048)).to(tl.float16).to(tl.float32)
         score = tl.sum(active * factors[None, :], 1)
         if key_scale is not None:
-            score *= load_float(at(key_scale, page, slot), present)
+            score *= scales
         score = tl.where(score == 0, 0.0, score)
         if ranges is None:
             score = tl.where(present, score, -float("inf"))
@@ -163,26 +170,24 @@ def _launch(inputs: IndexerInputs, first_row: int, scores: Tensor, ranges: Tenso
         ceil_div(capacity, tile),
         PROGRAMS_EACH * gpu_of(scores.device).multiprocessors,
     )
-    span = max(
-        min(ceil_div(rows * tiles, programs), LONGEST_SPAN // tile), ceil_div(tiles, _MOST_SPANS)
-    )
-    _score[rows, ceil_div(tiles, span)](
+    spans = max(min(programs // rows, ceil_div(tiles, 2)), ceil_div(capacity, LONGEST_SPAN))
+    _score[rows, min(spans, _MOST_SPANS)](
         batch_of(inputs.batch),
         aligned(inputs.query),
         aligned(inputs.key),
         loose(inputs.weights),
         loose(inputs.query_scale),
-        loose(inputs.key_scale),
+        (aligned if FLAG & 1 else loose)(inputs.key_scale),
         scores,
         ranges,
         varying(first_row),
-        varying(span),
         heads,
         width,
         padded(heads, 16),
         padded_width,
         tile,
         inputs.ascend_rounding,
+        STAGES if FLAG & 2 else None,
         num_warps=WARPS,
         num_stages=STAGES,
     )

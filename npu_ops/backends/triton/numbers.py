@@ -82,6 +82,31 @@ def divided(x: Value, divisor: Value) -> Value:
 
 
 @triton.jit
+def quotient(x: Value, divisor: Value) -> Value:
+    """`divided` in three instructions: a product with the reciprocal, corrected by its remainder.
+
+    The divisor must be far from float32's limits. A quotient too small for any code may be off.
+    """
+    if INTERPRETED:  # its fma rounds twice
+        result = divided(x, divisor)
+    else:
+        inverse = divided(tl.full(divisor.shape, 1.0, tl.float32), divisor)
+        rough = x * inverse
+        # These signs keep -0.0, and `* -1.0` because Triton negates by subtracting from 0.
+        result = tl.fma(tl.fma(rough, divisor, x * -1.0), inverse * -1.0, rough)
+    return result
+
+
+@triton.jit
+def saturated_quotient(x: Value, scale: Value, largest: Value) -> Value:
+    """For any x and finite scale. A scale of 0 divides as 1."""
+    shift = tl.where(scale < 2.0**-60, 2.0**64, tl.where(scale > 2.0**60, 2.0**-64, 1.0))
+    shift, divisor = tl.where(scale == 0, 1.0, shift), tl.where(scale == 0, 1.0, scale * shift)
+    x = tl.minimum(x * shift, divisor * largest, propagate_nan=tl.PropagateNan.ALL)
+    return quotient(tl.maximum(x, divisor * -largest, propagate_nan=tl.PropagateNan.ALL), divisor)
+
+
+@triton.jit
 def size_bits(x: Value, FINITE_ONLY: tl.constexpr) -> Value:
     """Integers in the order of |x|, with NaN above infinity."""
     sizes = bits_of(x) & 0x7FFFFFFF
@@ -96,17 +121,15 @@ def up_to_power_of_two(size: Value) -> Value:
 
 
 @triton.jit
-def to_codes(x: Value, largest: Value, dtype: tl.constexpr) -> Value:
-    """Saturate and round to int8 or fp8, with one code for NaN."""
-    bounded = tl.minimum(tl.maximum(x, -largest), largest)
+def to_codes(x: Value, dtype: tl.constexpr) -> Value:
+    """Round what is within range to int8 or fp8. NaN becomes 0 or 0x7F."""
     if dtype == tl.int8:
-        codes = bits_of(tl.where(x == x, bounded, 0.0) + _ROUNDER).to(tl.int8)
-    else:
-        if INTERPRETED:
-            codes = _fp8_from_bits(bounded, dtype.fp_mantissa_width, dtype.exponent_bias)
-        else:
-            codes = bounded.to(dtype).to(tl.int8, bitcast=True)
+        codes = bits_of(tl.where(x == x, x, 0.0) + _ROUNDER).to(tl.int8)
+    elif INTERPRETED:
+        codes = _fp8_from_bits(x, dtype.fp_mantissa_width, dtype.exponent_bias)
         codes = tl.where(x == x, codes, 0x7F).to(tl.int8).to(dtype, bitcast=True)
+    else:
+        codes = x.to(dtype)
     return codes
 
 
@@ -127,4 +150,4 @@ def deepseek_codes(x: Value, dtype: tl.constexpr, POWER_OF_TWO: tl.constexpr) ->
     scale = divided(tl.maximum(peak, 1e-4), largest)
     if POWER_OF_TWO:
         scale = up_to_power_of_two(scale)
-    return to_codes(divided(x, scale), largest, dtype), scale
+    return to_codes(saturated_quotient(x, scale, largest), dtype), scale

@@ -9,7 +9,7 @@ from npu_ops.backends.triton.numbers import bits_of, from_bits
 from npu_ops.backends.triton.views import Value, ceil_div, padded, plain, varying
 
 NO_KEY = tl.constexpr(-(1 << 63))
-RUN, SORT_WARPS, PLACED_AT_ONCE, RUNS_AT_ONCE, PLACE_WARPS = 512, 4, 128, 8, 4
+RUN, SORT_WARPS, PLACED_AT_ONCE, RUNS_AT_ONCE, PLACE_WARPS = 512, 8, 128, 4, 4
 _NAN_RANK = tl.constexpr(-0x7FFFFFFF)
 _LAST = tl.constexpr(0x7FFFFFFF)
 
@@ -20,6 +20,19 @@ def key_of(scores: Value, positions: Value) -> Value:
     bits = bits_of(scores)
     rank = tl.where(scores == scores, tl.where(bits < 0, -(bits & _LAST), bits), _NAN_RANK)
     return rank.to(tl.int64) << 32 | (positions ^ _LAST).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def unkeyed(keys: Value) -> Value:
+    """Return their scores and positions. NO_KEY has a score of NaN."""
+    rank = tl.maximum((keys >> 32).to(tl.int32), _NAN_RANK)
+    return from_bits(tl.where(rank < 0, -rank | ~_LAST, rank)), keys.to(tl.int32) ^ _LAST
+
+
+@triton.jit
+def paired(scores: Value, positions: Value) -> Value:
+    """A candidate. Making its key waits until the others are dropped."""
+    return bits_of(scores).to(tl.int64) << 32 | positions.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -39,18 +52,48 @@ def _exchanged(keys: Value, RUN: tl.constexpr, SPAN: tl.constexpr, GAP: tl.const
 
 @triton.jit
 def _sort_runs(
-    candidates: Value, counts: Value, most: Value, ROOM: tl.constexpr, LOG_RUN: tl.constexpr
+    candidates: Value,
+    counts: Value,
+    most: Value,
+    ROOM: tl.constexpr,
+    LOG_RUN: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> None:
     row, first = tl.program_id(0), tl.program_id(1) << LOG_RUN
     count = tl.minimum(tl.load(counts + row), plain(most))
     if first < count:
         places = first + tl.arange(0, 1 << LOG_RUN)
         addresses = candidates + row.to(tl.int64) * ROOM + places
-        keys = tl.load(addresses, places < count, NO_KEY)
+        keys = tl.load(addresses, places < count)
+        if PAIRED:
+            keys = key_of(from_bits((keys >> 32).to(tl.int32)), keys.to(tl.int32))
+        keys = tl.where(places < count, keys, NO_KEY)
         for level in tl.static_range(1, LOG_RUN + 1):
             for step in tl.static_range(level):
                 keys = _exchanged(keys, 1 << LOG_RUN, 1 << level, 1 << (level - 1 - step))
         tl.store(addresses, keys)
+
+
+@triton.jit
+def _beaten_by(
+    keys: Value, runs: Value, count: Value, LOG_RUN: tl.constexpr, RUNS: tl.constexpr
+) -> Value:
+    """Count the larger keys in some runs. The searches take turns, so that their loads overlap."""
+    starts, ends = (), ()
+    for i in tl.static_range(RUNS):
+        starts += (runs + tl.where(i << LOG_RUN < count, i << LOG_RUN, 0),)
+        ends += (tl.zeros(keys.shape, tl.uint32),)
+    for step in tl.static_range(LOG_RUN + 1):  # the last step looks at one key more
+        gap, probes, moved = max(1, (1 << LOG_RUN) >> step + 1), (), ()
+        for i in tl.static_range(RUNS):
+            probes += (tl.load(starts[i] + ends[i] + (gap - 1)),)
+        for i in tl.static_range(RUNS):
+            moved += (tl.where(probes[i] > keys, ends[i] + gap, ends[i]),)
+        ends = moved
+    beaten = tl.zeros(keys.shape, tl.int32)
+    for i in tl.static_range(RUNS):
+        beaten += tl.where(i << LOG_RUN < count, ends[i].to(tl.int32), 0)
+    return beaten
 
 
 @triton.jit
@@ -81,23 +124,16 @@ def _place(
         keys = tl.load(candidates + places, places < count, NO_KEY)
         ranks = tl.zeros([BLOCK], tl.int32)
         for first_run in range(0, count, RUNS << LOG_RUN):
-            starts = first_run + (tl.arange(0, RUNS) << LOG_RUN)[:, None]
-            filled, ends = starts < count, starts + tl.zeros([RUNS, BLOCK], tl.int32)
-            for step in tl.static_range(LOG_RUN + 1):  # the last step looks at one key more
-                gap = max(1, (1 << LOG_RUN) >> step + 1)
-                better = tl.load(candidates + ends + (gap - 1), filled, NO_KEY) > keys[None, :]
-                ends += tl.where(better, gap, 0)
-            ranks += tl.sum(ends - starts, 0)
+            ranks += _beaten_by(keys, candidates + first_run, count - first_run, LOG_RUN, RUNS)
         wanted = (places < count) & (ranks < K)
         if SWAPPED or again is not None:
             keys = _halves_swapped(keys)
         if again is not None:
             tl.store(again + row * AGAIN_ROOM + ranks, keys, wanted)
         else:
-            tl.store(indices + row * K + ranks, keys.to(tl.int32) ^ _LAST, wanted)
+            scores, positions = unkeyed(keys)
+            tl.store(indices + row * K + ranks, positions, wanted)
             if kept is not None:
-                rank = (keys >> 32).to(tl.int32)
-                scores = from_bits(tl.where(rank < 0, -rank | ~_LAST, rank))
                 tl.store(kept + row * K + ranks, scores, wanted)
 
 
@@ -111,7 +147,7 @@ def write_best(
         room = keys.shape[1]
         run = min(RUN, padded(2 * k, 16), room)
         log_run, shared = run.bit_length() - 1, (keys, counts, varying(most))
-        _sort_runs[rows, room // run](*shared, room, log_run, num_warps=SORT_WARPS)
+        _sort_runs[rows, room // run](*shared, room, log_run, not swapped, num_warps=SORT_WARPS)
         _place[rows, ceil_div(room, PLACED_AT_ONCE)](
             *shared,
             indices,

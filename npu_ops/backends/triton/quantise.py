@@ -13,6 +13,8 @@ from npu_ops.backends.triton.numbers import (
     divided,
     from_bits,
     load_float,
+    quotient,
+    saturated_quotient,
     size_bits,
     to_codes,
     up_to_power_of_two,
@@ -30,18 +32,14 @@ from npu_ops.backends.triton.views import (
 )
 from npu_ops.codes import HIFLOAT8
 
-ROW_TILE, BLOCK_TILE, ITEMS_A_WARP = 4096, 16384, 1024
+ROW_TILE, BLOCK_TILE, ITEMS_A_WARP = 2048, 16384, 1024
 
 
 class _Input(NamedTuple):
     x: View
     live_rows: View | None
     smooth: View | None
-    group_ends: View | None
-    groups: int
-    matrices: int  # B
-    rows: int
-    columns: int
+    groups: View | None  # each row's row of `smooth`
 
 
 class _Rule(NamedTuple):
@@ -54,21 +52,14 @@ class _Rule(NamedTuple):
 
 @triton.jit
 def _load(
-    given: _Input, a: Value, b: Value, rows: Value, columns: Value, bottom: Value, right: Value
+    given: _Input, a: Value, b: Value, rows: Value, columns: Value, live: Value, in_block: Value
 ) -> Value:
-    mask = (rows < bottom) & (columns < right)
-    x = load_float(at(given.x, a, b, rows, columns), mask)
+    x = load_float(at(given.x, a, b, rows, columns), live & in_block)
     if given.smooth is not None:
-        group = tl.zeros_like(rows)
-        if given.group_ends is not None:
-            flat = (a * plain(given.matrices) + b) * plain(given.rows) + rows
-            left = plain(given.groups)
-            while left > 1:
-                group += tl.where(
-                    tl.load(at(given.group_ends, group + left // 2 - 1)) <= flat, left // 2, 0
-                )
-                left -= left // 2
-        x *= load_float(at(given.smooth, group, 0, 0, 0) + columns * given.smooth.strides[1], mask)
+        group = 0 * rows
+        if given.groups is not None:
+            group = tl.load(at(given.groups, a, b, rows), live, 0)
+        x *= load_float(at(given.smooth, 0, 0, group, columns), live & in_block)
     return x
 
 
@@ -86,7 +77,7 @@ def _scaling(peak_bits: Value, rule: _Rule) -> Value:
     peak = from_bits(peak_bits)
     if rule.is_ascend:
         scale = tl.minimum(divided(peak, rule.largest), tl.cast(rule.ceiling, tl.float32))
-        factor, divisor = 1.0, tl.where(scale == 0, 1.0, scale)
+        factor, divisor = 1.0, scale
     else:
         # Huge blocks are shrunk first, so that no product overflows.
         factor, growth = (
@@ -94,7 +85,7 @@ def _scaling(peak_bits: Value, rule: _Rule) -> Value:
             tl.where(peak > 2.0**100, 2.0**32, 1.0),
         )
         divisor = tl.maximum(peak * factor, 1e-10) * (7.0 if rule.fine_grained else 1.0)
-        scale = divided(divisor, 448.0)
+        scale = quotient(divisor, tl.full([1, 1], 448.0, tl.float32))
         if rule.power_of_two:
             scale = up_to_power_of_two(tl.maximum(scale, 1e-10))
             divisor = scale
@@ -106,11 +97,23 @@ def _scaling(peak_bits: Value, rule: _Rule) -> Value:
 
 
 @triton.jit
-def _encoded(x: Value, rule: _Rule, dtype: tl.constexpr, tables: Value) -> Value:
-    if tables is None:
-        codes = to_codes(x, rule.largest, dtype)
+def _encoded(
+    x: Value,
+    factor: Value,
+    divisor: Value,
+    rule: _Rule,
+    dtype: tl.constexpr,
+    hifloat8_tables: Value,
+) -> Value:
+    x = (
+        saturated_quotient(x, divisor, rule.largest)
+        if rule.is_ascend
+        else quotient(x * factor, divisor)
+    )
+    if hifloat8_tables is None:
+        codes = to_codes(x, dtype)
     else:
-        midpoints, rising = tables
+        midpoints, rising = hifloat8_tables
         size, steps = tl.minimum(tl.abs(x), rule.largest), tl.zeros(x.shape, tl.int32)
         for level in tl.static_range(6, -1, -1):
             probe = steps + (1 << level) - 1
@@ -132,75 +135,90 @@ def _quantise(
     scales: View,
     hifloat8_tables: Value,
     tensor_peak: Value,
+    matrices: Value,
+    all_rows: Value,
     height: Value,
-    width: Value,
     row_tiles: Value,
     scale_rows: Value,
+    ALL_COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BY_ROW: tl.constexpr,
     FITS: tl.constexpr,
     ONLY_MEASURE: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(given.columns, width)
-    column, tile = tl.program_id(0) % across, tl.program_id(0) // across
-    tile, matrix = tile % plain(row_tiles), tile // plain(row_tiles)
-    a, b = (matrix // plain(given.matrices)).to(tl.int64), matrix % plain(given.matrices)
-    top, left = tile.to(tl.int64) * plain(height), column.to(tl.int64) * width
-    bottom, right = (
-        tl.minimum(top + plain(height), plain(given.rows)),
-        tl.minimum(left + width, given.columns),
-    )
-    live = bottom
+    across: tl.constexpr = (ALL_COLUMNS + WIDTH - 1) // WIDTH
+    column, tile, a, b = tl.program_id(0) % across, tl.program_id(0) // across, 0, 0
+    if matrices is not None:
+        tile, matrix = tile % plain(row_tiles), tile // plain(row_tiles)
+        a, b = matrix // plain(matrices), matrix % plain(matrices)
+    top, left = tile * plain(height), column * WIDTH
+    tall, wide = tl.minimum(plain(height), plain(all_rows) - top), WIDTH
+    if ALL_COLUMNS % WIDTH != 0:
+        wide = tl.minimum(WIDTH, ALL_COLUMNS - left)
+    live = tall
     if given.live_rows is not None:
-        live = tl.minimum(bottom, tl.load(at(given.live_rows, b)))
+        live = tl.minimum(tall, tl.maximum(tl.load(at(given.live_rows, b)), top) - top)
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
 
     if FITS:
-        x = _load(given, a, b, top + rows, left + columns, live, right)
+        x = _load(given, a, b, top + rows, left + columns, rows < live, columns < wide)
     if tensor_peak is not None and not ONLY_MEASURE:
         peak = tl.load(tensor_peak) + tl.zeros([ROWS, 1], tl.int32)
     elif FITS:
         peak = _peak(x, rule, BY_ROW)
     else:
         peak = tl.zeros([ROWS if BY_ROW else 1, 1], tl.int32)
-        for i in range(top, bottom, ROWS):
-            for j in range(left, right, COLUMNS):
-                peak = tl.maximum(
-                    peak,
-                    _peak(_load(given, a, b, i + rows, j + columns, live, right), rule, BY_ROW),
+        for i in range(0, tall, ROWS):
+            for j in range(0, wide, COLUMNS):
+                part = _load(
+                    given,
+                    a,
+                    b,
+                    top + i + rows,
+                    left + j + columns,
+                    i + rows < live,
+                    j + columns < wide,
                 )
+                peak = tl.maximum(peak, _peak(part, rule, BY_ROW))
     if ONLY_MEASURE:
         tl.atomic_max(tensor_peak, tl.max(peak), sem="relaxed")
     else:
         scale, factor, divisor = _scaling(peak, rule)
+        dtype: tl.constexpr = codes.base.dtype.element_ty
+        if FITS:
+            encoded = _encoded(x, factor, divisor, rule, dtype, hifloat8_tables)
+            tl.store(
+                at(codes, a, b, top + rows, left + columns),
+                encoded,
+                (rows < tall) & (columns < wide),
+            )
+        else:
+            for i in range(0, tall, ROWS):
+                for j in range(0, wide, COLUMNS):
+                    some, across_some = top + i + rows, left + j + columns
+                    part = _load(
+                        given, a, b, some, across_some, i + rows < live, j + columns < wide
+                    )
+                    encoded = _encoded(part, factor, divisor, rule, dtype, hifloat8_tables)
+                    tl.store(
+                        at(codes, a, b, some, across_some),
+                        encoded,
+                        (i + rows < tall) & (j + columns < wide),
+                    )
+
         if tensor_peak is not None:
             tl.store(scales.base, tl.max(scale), tl.program_id(0) == 0)
         elif BY_ROW:
             address = at(scales, a, b, top + rows, column)
-            tl.store(
-                address, tl.where(top + rows < live, scale, 0.0), top + rows < plain(scale_rows)
-            )
+            tl.store(address, tl.where(rows < live, scale, 0.0), top + rows < plain(scale_rows))
         else:
             tl.store(at(scales, a, b, tile, column), tl.max(scale))
 
-        dtype: tl.constexpr = codes.base.dtype.element_ty
-        if FITS:
-            mask = (top + rows < bottom) & (left + columns < right)
-            encoded = _encoded(divided(x * factor, divisor), rule, dtype, hifloat8_tables)
-            tl.store(at(codes, a, b, top + rows, left + columns), encoded, mask)
-        else:
-            for i in range(top, bottom, ROWS):
-                for j in range(left, right, COLUMNS):
-                    part = _load(given, a, b, i + rows, j + columns, live, right)
-                    encoded = _encoded(
-                        divided(part * factor, divisor), rule, dtype, hifloat8_tables
-                    )
-                    tl.store(
-                        at(codes, a, b, i + rows, j + columns),
-                        encoded,
-                        (i + rows < bottom) & (j + columns < right),
-                    )
+
+def refusal(call: QuantiseCall) -> str | None:
+    return None if max(call.x.shape) < 1 << 30 else "it takes axes of under 2^30 items"
 
 
 def run(call: QuantiseCall) -> None:
@@ -217,16 +235,8 @@ def run(call: QuantiseCall) -> None:
         # A block cut down to a short matrix keeps the full tile, or each length would compile.
         tile_rows = min(128 if height == rows else padded(height), 128, BLOCK_TILE // tile_columns)
     row_tiles = ceil_div(max(rows, call.scales.shape[2]), height)
-    given = _Input(
-        aligned(call.x),
-        loose(call.live_rows),
-        aligned(call.smooth),
-        loose(call.group_ends),
-        varying(0 if call.group_ends is None else len(call.group_ends)),
-        varying(matrices),
-        varying(rows),
-        columns,
-    )
+    smooth, groups = None if call.smooth is None else call.smooth[None, None], call.groups()
+    given = _Input(aligned(call.x), loose(call.live_rows), aligned(smooth), loose(groups))
     tables = hifloat8.tables(call.device)[1:] if call.codes.dtype == HIFLOAT8 else None
     tensor_peak = call.x.new_zeros(1, dtype=torch.int32) if call.per_tensor else None
     for only_measure in (True, False) if call.per_tensor else (False,):
@@ -237,10 +247,10 @@ def run(call: QuantiseCall) -> None:
             loose(call.scales),
             tables,
             tensor_peak,
-            varying(height),
+            None if outer * matrices == 1 else varying(matrices),
+            *map(varying, (rows, height, row_tiles, call.scales.shape[2])),
+            columns,
             width,
-            varying(row_tiles),
-            varying(call.scales.shape[2]),
             tile_rows,
             tile_columns,
             by_row,

@@ -17,6 +17,7 @@ _LEAST_CAPABILITY = (8, 9)  # older GPUs have no fp8
 class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # for one program
+    is_hopper: bool
 
 
 @functools.cache
@@ -54,9 +55,10 @@ def detail() -> str:
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type == "cpu":
-        return Gpu(4, 227 << 10)  # few, since the interpreter runs programs one by one
+        return Gpu(4, 227 << 10, False)  # few, since the interpreter runs programs one by one
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return Gpu(*sizes, properties.major == 9)
 
 
 def kernel(module: str, run: str, refusal: str | None = None) -> Kernel:

@@ -17,7 +17,7 @@ from torch import Tensor
 from npu_ops.backends.calls.indexer import TopkCall
 from npu_ops.backends.triton import ordering
 from npu_ops.backends.triton.numbers import bits_of, load_float
-from npu_ops.backends.triton.ordering import NO_KEY, key_of
+from npu_ops.backends.triton.ordering import NO_KEY, key_of, paired, unkeyed
 from npu_ops.backends.triton.runtime import gpu_of
 from npu_ops.backends.triton.views import Value, View, at, ceil_div, loose, padded, plain, varying
 from npu_ops.limits import first_reason, why_not
@@ -25,7 +25,7 @@ from npu_ops.limits import first_reason, why_not
 ABSENT_BITS = tl.constexpr(-1)  # the NaN that the indexer gives a key on no page
 MOST_K = 1 << 15  # ordering takes time in the square of k / its run
 WAVE_BYTES = 256 << 20
-SHARE, COLUMNS, BOUND_DEPTH, BOUND_WARPS, COLLECT_DEPTH, COLLECT_WARPS = 64, 256, 8, 2, 16, 4
+SHARE, COLUMNS, BOUND_DEPTH, BOUND_WARPS, COLLECT_DEPTH, COLLECT_WARPS = 64, 256, 8, 4, 8, 8
 _SEGMENT = tl.constexpr(32)  # shares interleave this finely, so that each is like the whole row
 
 
@@ -49,13 +49,22 @@ def _range(rows: _Rows, row: Value) -> Value:
 
 
 @triton.jit
-def _keys(rows: _Rows, row: Value, positions: Value, end: Value) -> Value:
+def _scores(rows: _Rows, row: Value, positions: Value, end: Value) -> Value:
     first = rows.scores + row.to(tl.int64) * plain(rows.row_stride)
+    return load_float(first + positions.to(tl.int64) * rows.item_stride, positions < end)
+
+
+@triton.jit
+def _present(rows: _Rows, scores: Value, positions: Value, end: Value) -> Value:
     present = positions < end
-    scores = load_float(first + positions.to(tl.int64) * rows.item_stride, present)
     if rows.ranges is not None:
         present &= bits_of(scores) != ABSENT_BITS
-    return tl.where(present, key_of(scores, positions), NO_KEY)
+    return present
+
+
+@triton.jit
+def _keys(rows: _Rows, scores: Value, positions: Value, end: Value) -> Value:
+    return tl.where(_present(rows, scores, positions, end), key_of(scores, positions), NO_KEY)
 
 
 @triton.jit
@@ -74,21 +83,29 @@ def _bound(
 ) -> None:
     row, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     start, end = _range(rows, row)
-    own = tl.arange(0, DEPTH)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    offsets = (own // _SEGMENT * shares + share) * _SEGMENT + own % _SEGMENT
-    best = tl.full([COLUMNS], NO_KEY, tl.int64)
-    for first in range(start, end, DEPTH * COLUMNS * shares):
-        best = tl.maximum(best, tl.max(_keys(rows, row, first + offsets, end), 0))
+    columns, stride = tl.arange(0, COLUMNS), COLUMNS * shares
+    positions = start + (columns // _SEGMENT * shares + share) * _SEGMENT + columns % _SEGMENT
+    scores, found = tl.full([COLUMNS], float("nan"), tl.float32), positions
+    for _first in range(start, end, DEPTH * stride):
+        loaded = ()
+        for i in tl.static_range(DEPTH):
+            loaded += (_scores(rows, row, positions + i * stride, end),)
+        for i in tl.static_range(DEPTH):
+            better = ((loaded[i] > scores) | (scores != scores)) & (positions < end)
+            scores, found = tl.where(better, loaded[i], scores), tl.where(better, positions, found)
+            positions += stride
+    best = _keys(rows, scores, found, end)
 
     # At least `wanted` of the columns' best reach `low`, and fewer than that pass `high`.
-    low, high, reach = tl.min(best), tl.max(best), tl.cast(COLUMNS, tl.int32)
+    reach, high = tl.sum((best > NO_KEY).to(tl.int32)), tl.max(best)
+    low = tl.where(reach < plain(wanted), NO_KEY, tl.min(tl.where(best > NO_KEY, best, high)))
     while (low < high) & (reach > plain(wanted) + 1):
         middle = _between(low, high)
         count = tl.sum((best >= middle).to(tl.int32))
         enough = count >= plain(wanted)
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
         reach = tl.where(enough, count, reach)
-    tl.store(bounds + row * shares + share, tl.maximum(low, NO_KEY + 1))
+    tl.store(bounds + row * shares + share, low)
     tl.store(counts + row, 0, share == 0)
 
 
@@ -123,11 +140,19 @@ def _collect(
     start, end = _range(rows, row)
     first = start + chunk * CHUNK
     if first < end:
-        keys = _keys(rows, row, first + tl.arange(0, CHUNK), end)
-        taken = keys >= _least_bound(bounds, row, plain(shares), MOST_SHARES)
+        positions = first + tl.arange(0, CHUNK)
+        scores = _scores(rows, row, positions, end)
+        floor, last = unkeyed(_least_bound(bounds, row, plain(shares), MOST_SHARES))
+        # Floats compare faster than keys. NaN on either side passes, which only adds candidates.
+        worse = (scores < floor) | ((scores == floor) & (positions > last))
+        taken = ~worse & _present(rows, scores, positions, end)
         places, count = _places(taken, DEPTH)
         places += tl.atomic_add(counts + row, count, sem="relaxed")
-        tl.store(candidates + row.to(tl.int64) * ROOM + places, keys, taken & (places < ROOM))
+        tl.store(
+            candidates + row.to(tl.int64) * ROOM + places,
+            paired(scores, positions),
+            taken & (places < ROOM),
+        )
 
 
 @triton.jit
@@ -142,18 +167,25 @@ def _repair(
         while (low < high) & (reach > ROOM):
             middle, hits = _between(low, high), tl.zeros([CHUNK], tl.int32)
             for first in range(start, end, CHUNK):
-                hits += (_keys(rows, row, first + tl.arange(0, CHUNK), end) >= middle).to(tl.int32)
+                positions = first + tl.arange(0, CHUNK)
+                hits += (
+                    _keys(rows, _scores(rows, row, positions, end), positions, end) >= middle
+                ).to(tl.int32)
             count = tl.sum(hits)
             enough = count >= plain(k)
             low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
             reach = tl.where(enough, count, reach)
         found = 0
         for first in range(start, end, CHUNK):
-            keys = _keys(rows, row, first + tl.arange(0, CHUNK), end)
-            places, count = _places(keys >= low, 8)
+            positions = first + tl.arange(0, CHUNK)
+            scores = _scores(rows, row, positions, end)
+            taken = _keys(rows, scores, positions, end) >= low
+            places, count = _places(taken, 8)
             places += found
             tl.store(
-                candidates + row.to(tl.int64) * ROOM + places, keys, (keys >= low) & (places < ROOM)
+                candidates + row.to(tl.int64) * ROOM + places,
+                paired(scores, positions),
+                taken & (places < ROOM),
             )
             found += count
         tl.store(counts + row, found)

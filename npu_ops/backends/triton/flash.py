@@ -1,0 +1,224 @@
+"""Sparse flash attention. A program takes some heads of one query, and a span of its selection."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from npu_ops.backends.triton.numbers import dot, load_float, narrowed, store_float, widened
+from npu_ops.backends.triton.rows import Batch, find_keys, find_row
+from npu_ops.backends.triton.views import (
+    Value,
+    View,
+    at,
+    plain,
+)
+
+_LOG2_OF_E = tl.constexpr(math.log2(math.e))
+
+
+class Rows(NamedTuple):
+    items: View | None
+    scales: View | None
+    width: tl.constexpr
+    chunk: tl.constexpr
+    group_width: tl.constexpr
+
+
+class Results(NamedTuple):
+    out: View
+    lse: View | None
+    sinks: View | None
+    width: tl.constexpr
+
+
+@triton.jit
+def _load(
+    rows: Rows, outer: Value, inner: Value, head: Value, mask: Value, dtype: tl.constexpr
+) -> Value:
+    """Take indices and a mask that broadcast to [n, 1], and return a tuple of [n, chunk]."""
+    chunks = ()
+    for first in tl.static_range(0, rows.width, rows.chunk):
+        channels = first + tl.arange(0, rows.chunk)[None, :]
+        in_row = mask & (channels < rows.width)
+        x = tl.load(at(rows.items, outer, inner, head, channels), in_row, other=0.0)
+        if rows.scales is not None:
+            if rows.group_width % rows.chunk == 0 or rows.group_width == rows.width:
+                scale = load_float(
+                    at(rows.scales, outer, inner, head, first // rows.group_width), mask
+                )
+            else:
+                scale = load_float(
+                    at(rows.scales, outer, inner, head, channels // rows.group_width), in_row
+                )
+            x = narrowed(widened(x) * scale, dtype)
+        elif x.dtype != dtype:
+            x = narrowed(widened(x), dtype)
+        chunks += (x,)
+    return chunks
+
+
+@triton.jit
+def _products(queries: Value, keys: Value, total: Value) -> Value:
+    for i in tl.static_range(len(keys)):
+        total = dot(queries[i], tl.trans(keys[i]), total)
+    return total
+
+
+@triton.jit
+def _finish(
+    results: Results,
+    outer: Value,
+    inner: Value,
+    heads: Value,
+    real: Value,
+    peak: Value,
+    total: Value,
+    sums: Value,
+) -> None:
+    """`peak` is in powers of two, `total` is the weights' sum beside it, and `sums` is chunks."""
+    if results.lse is not None:
+        tl.store(at(results.lse, outer, inner, heads), (peak + tl.log2(total)) / _LOG2_OF_E, real)
+    empty = total == 0
+    if results.sinks is not None:
+        total += tl.exp2(load_float(at(results.sinks, heads), real) * _LOG2_OF_E - peak)
+    share = tl.where(empty, 0.0, 1 / total)[:, None]
+    for i in tl.static_range(len(sums)):
+        channels = i * sums[i].shape[1] + tl.arange(0, sums[i].shape[1])[None, :]
+        address = at(results.out, outer, inner, heads[:, None], channels)
+        store_float(address, sums[i] * share, real[:, None] & (channels < results.width))
+
+
+@triton.jit
+def attend(
+    batch: Batch,
+    query: Rows,
+    query_rope: Rows,
+    key: Rows,
+    key_rope: Rows,
+    value: Rows,
+    indices: View,
+    results: Results,
+    partial_sums: Value,
+    partial_weights: Value,
+    scale: Value,
+    k: Value,
+    span: Value,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    LANES: tl.constexpr,
+    VALUE_IS_KEY: tl.constexpr,
+    dtype: tl.constexpr,
+) -> None:
+    """With partial results, `merge` finishes."""
+    blocks: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    block, rest = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    kv_head, row = rest % KV_HEADS, rest // KV_HEADS
+    outer, inner, request, _, end, first_key = find_row(batch, row)
+    member = block * HEADS + tl.arange(0, HEADS)
+    heads, real = kv_head * GROUP + member, member < GROUP
+    asked = _load(query, outer, inner, heads[:, None], real[:, None], dtype)
+    if query_rope.items is not None:
+        asked_rope = _load(query_rope, outer, inner, heads[:, None], real[:, None], dtype)
+
+    peak, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
+    sums = ()
+    for _channel in tl.static_range(0, value.width, value.chunk):
+        sums += (tl.zeros([HEADS, value.chunk], tl.float32),)
+    start = tl.program_id(1) * plain(span)
+    stop = tl.where(end > 0, tl.minimum(start + plain(span), plain(k)), 0)
+    for first in range(start, stop, KEYS):
+        columns = first + tl.arange(0, KEYS)
+        positions = tl.load(at(indices, outer, inner, kv_head, columns), columns < stop, -1)
+        seen = (positions >= 0) & (positions < end)
+        page, slot, seen = find_keys(batch.keys, request, first_key, positions.to(tl.int32), seen)
+        keys = _load(key, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
+        logits = _products(asked, keys, tl.zeros([HEADS, KEYS], tl.float32))
+        if key_rope.items is not None:
+            ropes = _load(key_rope, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
+            logits = _products(asked_rope, ropes, logits)
+        logits = tl.where(seen[None, :], logits * (scale * _LOG2_OF_E), -float("inf"))
+
+        earlier_peak, peak = peak, tl.maximum(peak, tl.max(logits, 1))
+        base = tl.where(peak == -float("inf"), 0.0, peak)
+        weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(earlier_peak - base)
+        total = total * decay + tl.sum(weights, 1)
+        if not VALUE_IS_KEY:
+            keys = _load(value, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
+        weights, added = narrowed(weights, dtype), ()
+        for i in tl.static_range(len(sums)):
+            added += (dot(weights, keys[i], sums[i] * decay[:, None]),)
+        sums = added
+
+    if partial_sums is None:
+        _finish(results, outer, inner, heads, real, peak, total, sums)
+    else:
+        place = (row.to(tl.int64) * KV_HEADS * GROUP + heads) * tl.num_programs(1) + tl.program_id(
+            1
+        )
+        tl.store(partial_weights + 2 * place, peak, real)
+        tl.store(partial_weights + 2 * place + 1, total, real)
+        for i in tl.static_range(len(sums)):
+            channels = i * value.chunk + tl.arange(0, value.chunk)[None, :]
+            tl.store(partial_sums + place[:, None] * LANES + channels, sums[i], real[:, None])
+
+
+@triton.jit
+def merge(
+    results: Results,
+    partial_sums: Value,
+    partial_weights: Value,
+    tokens: Value,
+    spans: Value,
+    HEADS: tl.constexpr,
+    SPANS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS + tl.arange(0, 1)
+    real = tl.arange(0, SPANS) < plain(spans)
+    places = tl.program_id(0) * plain(spans) + tl.arange(0, SPANS)
+    peaks = tl.load(partial_weights + 2 * places, real, -float("inf"))
+    peak = tl.max(peaks, 0, keep_dims=True)
+    shares = tl.exp2(peaks - tl.where(peak == -float("inf"), 0.0, peak))
+    total = tl.sum(shares * tl.load(partial_weights + 2 * places + 1, real, 0.0), 0, keep_dims=True)
+    channels = tl.arange(0, LANES)[None, :]
+    parts = tl.load(
+        partial_sums + places[:, None] * LANES + channels,
+        real[:, None] & (channels < results.width),
+        0.0,
+    )
+    sums = tl.sum(parts * shares[:, None], 0, keep_dims=True)
+    _finish(
+        results, row // plain(tokens), row % plain(tokens), head, head >= 0, peak, total, (sums,)
+    )
+
+
+@triton.jit
+def find_slots(
+    batch: Batch,
+    indices: View,
+    slots: Value,
+    used: Value,
+    k: Value,
+    inner_size: Value,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write each entry's row in the flattened keys, or -1; and where the last such row stands."""
+    row, k = tl.program_id(0), plain(k)
+    outer, inner, request, _, end, first_key = find_row(batch, row)
+    reach = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, k, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        positions = tl.load(at(indices, outer, inner, 0, columns), columns < k, -1)
+        seen = (positions >= 0) & (positions < end)
+        page, slot, seen = find_keys(batch.keys, request, first_key, positions.to(tl.int32), seen)
+        tl.store(
+            slots + row.to(tl.int64) * k + columns,
+            tl.where(seen, page * plain(inner_size) + slot, -1),
+            columns < k,
+        )
+        reach = tl.where(seen, columns + 1, reach)
+    tl.store(used + row, tl.max(reach))
