@@ -8,12 +8,13 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from sparse_problems import FP8, mla_request, packed, stored
+from sparse_problems import FP8, mla_request, packed, random_request, stored
 from triton.backends.compiler import GPUTarget
 
 import npu_ops
 from npu_ops import testing
 from npu_ops.backends import BACKENDS
+from npu_ops.backends.triton import runtime
 
 compiled = {}  # by the hash of each kernel's binary
 
@@ -23,6 +24,7 @@ def install(capability=90):
         kernel = real_run(self, *arguments, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
 
+    runtime.gpu_of = lambda device: runtime.Gpu(132, 227 << 10, capability == 90)
     real_run, triton.JITFunction.run = triton.JITFunction.run, run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -49,6 +51,7 @@ def launch_all(keys, tokens):
     given = stored([mla_request(keys, 4 + tokens, heads=16, cache_dtype=FP8)], "TND", 64)
     given, slots = packed(given, "flashmla"), torch.zeros(tokens, dtype=torch.int64)
     npu_ops.sparse_attention(**given, scale=0.1)
+    npu_ops.sparse_attention(**stored([random_request(keys, tokens, k=200)]), scale=0.1)
     npu_ops.write_cache(given["key_rope"], slots, torch.ones(tokens, 1, 64).bfloat16())
     npu_ops.write_quantised_cache(
         given["key"], given["key_scale"], slots, torch.ones(tokens, 1, 512)

@@ -48,6 +48,10 @@ def path(request, monkeypatch):
     return force(monkeypatch, request.param)
 
 
+def pytest_collection_modifyitems(items):
+    items[:] = filter(triton_fixture.is_wanted, items)
+
+
 def pytest_report_header():
     assert USABLE_ISAS, "the C++ kernels are not built: run scripts/test.sh"
     return "instruction sets: " + ", ".join(USABLE_ISAS)

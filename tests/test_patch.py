@@ -6,6 +6,7 @@ import transformers
 
 import npu_ops
 from npu_ops import ParametersInvalid, PrefixStore
+from npu_ops.backends.cpu.extension import USABLE_ISAS
 from npu_ops.bench import patched as bench
 from npu_ops.integrations.transformers import LatentCache, attention, patch, unpatch
 
@@ -78,6 +79,7 @@ def selections(monkeypatch):
     "padding", [[], [0, 1, 2], [21, 22], [0, 5, 6, 20], list(range(23))], ids=str
 )
 @pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("path", ["reference", USABLE_ISAS[0]], indirect=True)
 def test_logits_are_the_stock_models(path, family, padding, use_cache):
     mask = torch.ones_like(PROMPTS)
     mask[1, padding] = 0

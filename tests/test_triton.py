@@ -78,12 +78,12 @@ def test_bad_slots_are_not_written(unchecked):
 def test_a_row_that_overfills_the_candidates_is_repaired(backend, monkeypatch, sorted):
     from npu_ops.backends.triton import topk
 
-    monkeypatch.setattr(topk, "WAVE_BYTES", 1)
+    monkeypatch.setattr(topk, "_WAVE_BYTES", 1)
     torch.manual_seed(0)
     scores = torch.randn(2, 4096).round(decimals=1)
     scores[0] -= 9 * (torch.arange(4096) % 64 < 32)  # the first of two shares has only bad scores
-    expected = npu_ops.topk(scores, 100, sorted=sorted, backend="reference")
-    assert torch.equal(npu_ops.topk(scores, 100, sorted=sorted), expected)
+    expected = npu_ops.topk(scores, 200, sorted=sorted, backend="reference")
+    assert torch.equal(npu_ops.topk(scores, 200, sorted=sorted), expected)
 
 
 def test_hifloat8(backend):

@@ -11,7 +11,15 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 NAMES = ["triton"] if importlib.util.find_spec("triton") else []
-MOST_INTERPRETED_PROGRAMS = 150
+MOST_INTERPRETED_PROGRAMS, INTERPRETED_SEEDS = 100, 8
+
+
+def is_wanted(item):
+    """The interpreter is slow, so it gets the first seeds of each property test."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    if HAS_GPU or "triton" not in (given.get("backend"), given.get("path")):
+        return True
+    return given.get("seed", 0) < INTERPRETED_SEEDS and given.get("threads", 1) == 1
 
 
 def use(monkeypatch):

@@ -86,7 +86,7 @@ def test_no_op_waits_for_the_device():
 def test_long_rows_select_as_the_reference(k, sorted):
     torch.manual_seed(0)
     normal = torch.randn(1 << 20, device="cuda")
-    striped = normal + 9 * (torch.arange(1 << 20, device="cuda") % 2048 < 32)  # overfills one share
+    striped = normal + 9 * (torch.arange(1 << 20, device="cuda") % 512 < 32)  # overfills one share
     scores = torch.stack(
         [normal, normal.round(), normal.sort().values, normal.log(), striped, normal * 0]
     )

@@ -1,6 +1,6 @@
 """Absorbed MLA on Hopper, in Triton's Gluon dialect.
 
-The portable kernel runs at a third of this one's rate. Its compiler has both warpgroups compute
+The portable kernel runs at half of this one's rate. Its compiler has both warpgroups compute
 all the logits, and starts a tile's loads only after the tile before is done. Here each warpgroup
 takes half of the keys and then half of the channels, while the next tile arrives.
 """
@@ -172,17 +172,20 @@ def attend(
     largest = gl.convert_layout(peak, gl.SliceLayout(1, _SUMS))
     heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, _SUMS))
     real, place = heads < HEADS, (row * HEADS + heads) * gl.num_programs(1) + gl.program_id(1)
-    items = place[:, None] * _LATENT + _channels(_LATENT, _SUMS)
     if partial_sums is not None:
         gl.store(partial_weights + 2 * place, largest, real)
         gl.store(partial_weights + 2 * place + 1, total, real)
-        gl.store(partial_sums + items, sums, real[:, None])
+        gl.store(
+            partial_sums + place[:, None] * _LATENT + _channels(_LATENT, _SUMS), sums, real[:, None]
+        )
     else:
         if lse is not None:
             gl.store(lse + place, (largest + gl.log2(total)) / _LOG2_OF_E, real)
         empty = total == 0
         if sinks is not None:
             total += gl.exp2(gl.load(sinks + heads, real).to(gl.float32) * _LOG2_OF_E - largest)
-        gl.store(
-            out + items, (sums * gl.where(empty, 0.0, 1 / total)[:, None]).to(dtype), real[:, None]
-        )
+        # Through shared memory, so that the stores are 16 bytes wide.
+        asked.store((sums * gl.where(empty, 0.0, 1 / total)[:, None]).to(dtype))
+        heads = first_head + gl.arange(0, TILE, by_row)[:, None]
+        items = (row * HEADS + heads) * _LATENT + _channels(_LATENT, _FLOATS)
+        gl.store(out + items, asked.load(_FLOATS), heads < HEADS)

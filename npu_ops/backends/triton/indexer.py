@@ -8,6 +8,7 @@ from torch import Tensor
 from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
 from npu_ops.backends.interface import readable
 from npu_ops.backends.triton import topk
+from npu_ops.backends.triton.chain import chained, take_turn
 from npu_ops.backends.triton.numbers import NAN_BITS, bits_of, dot, from_bits, load_float
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys, find_row
 from npu_ops.backends.triton.runtime import gpu_of
@@ -25,9 +26,8 @@ from npu_ops.backends.triton.views import (
 )
 from npu_ops.limits import Sizes, first_reason, why_not
 
-TILE_BYTES, LONGEST_SPAN, PROGRAMS_EACH, WARPS, STAGES = 16384, 4096, 4, 4, 3
+_LONGEST_SPAN = 1024  # keys; short enough that ragged requests balance
 _SHORTEST_SPAN = tl.constexpr(2)  # tiles
-FLAG = 0
 _MOST_SPANS = 65535  # a grid's second axis
 
 
@@ -48,9 +48,10 @@ def _score(
     PADDED_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     ASCEND_ROUNDING: tl.constexpr,
-    NS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """With `ranges`, leaves each row's there for selection, and writes no score outside it."""
+    take_turn(CHAINED)
     row, capacity = tl.program_id(0), plain(batch.keys.capacity)
     outer, inner, request, start, end, first_key = find_row(batch, plain(first_row) + row)
     scores += row.to(tl.int64) * capacity
@@ -82,7 +83,7 @@ def _score(
     if ASCEND_ROUNDING:
         factors = factors.to(tl.float16).to(tl.float32) * 2048
 
-    for first in tl.range(first_tile, stop, TILE, num_stages=NS):
+    for first in range(first_tile, stop, TILE):
         positions = first + lanes
         seen = (positions >= start) & (positions < end)
         if batch.keys.page_size % TILE == 0:  # the tile lies together
@@ -163,21 +164,16 @@ def run(call: IndexerCall) -> None:
 def _launch(inputs: IndexerInputs, first_row: int, scores: Tensor, ranges: Tensor | None) -> None:
     (rows, capacity), (_, _, heads, width) = scores.shape, inputs.query.shape
     padded_width = padded(width, 32)
-    tile = max(16, min(128, TILE_BYTES // (padded_width * inputs.key.itemsize)))
-    if (page_size := inputs.batch.keys.inner) == 64 and inputs.batch.keys.table is not None:
-        tile = min(tile, page_size)
-    tiles, programs = (
-        ceil_div(capacity, tile),
-        PROGRAMS_EACH * gpu_of(scores.device).multiprocessors,
-    )
-    spans = max(min(programs // rows, ceil_div(tiles, 2)), ceil_div(capacity, LONGEST_SPAN))
+    tile = min(64, 16384 // (padded_width * inputs.key.itemsize))
+    filling = 4 * gpu_of(scores.device).multiprocessors // rows
+    spans = max(min(filling, ceil_div(capacity, 2 * tile)), ceil_div(capacity, _LONGEST_SPAN))
     _score[rows, min(spans, _MOST_SPANS)](
         batch_of(inputs.batch),
         aligned(inputs.query),
         aligned(inputs.key),
         loose(inputs.weights),
         loose(inputs.query_scale),
-        (aligned if FLAG & 1 else loose)(inputs.key_scale),
+        loose(inputs.key_scale),
         scores,
         ranges,
         varying(first_row),
@@ -187,7 +183,7 @@ def _launch(inputs: IndexerInputs, first_row: int, scores: Tensor, ranges: Tenso
         padded_width,
         tile,
         inputs.ascend_rounding,
-        STAGES if FLAG & 2 else None,
-        num_warps=WARPS,
-        num_stages=STAGES,
+        **chained(scores.device),
+        num_warps=4,
+        num_stages=5 if inputs.key.itemsize == 1 else 3,
     )

@@ -5,11 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from npu_ops.backends.triton.chain import chained, take_turn
 from npu_ops.backends.triton.numbers import bits_of, from_bits
 from npu_ops.backends.triton.views import Value, ceil_div, padded, plain, varying
 
 NO_KEY = tl.constexpr(-(1 << 63))
-RUN, SORT_WARPS, PLACED_AT_ONCE, RUNS_AT_ONCE, PLACE_WARPS = 512, 8, 128, 4, 4
+_RUN, _PLACED_AT_ONCE, _RUNS_AT_ONCE = 512, 128, 6
 _NAN_RANK = tl.constexpr(-0x7FFFFFFF)
 _LAST = tl.constexpr(0x7FFFFFFF)
 
@@ -58,7 +59,9 @@ def _sort_runs(
     ROOM: tl.constexpr,
     LOG_RUN: tl.constexpr,
     PAIRED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     row, first = tl.program_id(0), tl.program_id(1) << LOG_RUN
     count = tl.minimum(tl.load(counts + row), plain(most))
     if first < count:
@@ -111,8 +114,10 @@ def _place(
     SWAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
     RUNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Write the best K in order. With `again`, write them there, as keys that sort by position."""
+    take_turn(CHAINED)
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     count, places = tl.minimum(tl.load(counts + row), plain(most)), first + tl.arange(0, BLOCK)
     if again is None:
@@ -145,10 +150,12 @@ def write_best(
 
     def order(keys: Tensor, most: int, again: Tensor | None, swapped: bool) -> None:
         room = keys.shape[1]
-        run = min(RUN, padded(2 * k, 16), room)
+        run = min(_RUN, padded(2 * k, 16), room)
         log_run, shared = run.bit_length() - 1, (keys, counts, varying(most))
-        _sort_runs[rows, room // run](*shared, room, log_run, not swapped, num_warps=SORT_WARPS)
-        _place[rows, ceil_div(room, PLACED_AT_ONCE)](
+        _sort_runs[rows, room // run](
+            *shared, room, log_run, not swapped, **chained(keys.device), num_warps=8
+        )
+        _place[rows, ceil_div(room, _PLACED_AT_ONCE)](
             *shared,
             indices,
             kept,
@@ -158,9 +165,10 @@ def write_best(
             padded(k, 16),
             log_run,
             swapped,
-            PLACED_AT_ONCE,
-            RUNS_AT_ONCE,
-            num_warps=PLACE_WARPS,
+            _PLACED_AT_ONCE,
+            _RUNS_AT_ONCE,
+            **chained(keys.device),
+            num_warps=4,
         )
 
     again = None if sorted else indices.new_empty(rows, padded(k, 16), dtype=torch.int64)

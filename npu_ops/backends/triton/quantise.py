@@ -32,7 +32,7 @@ from npu_ops.backends.triton.views import (
 )
 from npu_ops.codes import HIFLOAT8
 
-ROW_TILE, BLOCK_TILE, ITEMS_A_WARP = 2048, 16384, 1024
+_ROW_TILE, _BLOCK_TILE, _ITEMS_A_WARP = 2048, 16384, 1024
 
 
 class _Input(NamedTuple):
@@ -228,12 +228,12 @@ def run(call: QuantiseCall) -> None:
     (outer, matrices, rows, columns), (height, width) = call.x.shape, call.block
     by_row = height == 1
     if by_row:
-        tile_columns = min(padded(width, 16), BLOCK_TILE)
-        height = tile_rows = max(1, ROW_TILE // tile_columns)
+        tile_columns = min(padded(width, 16), _BLOCK_TILE)
+        height = tile_rows = max(1, _ROW_TILE // tile_columns)
     else:
         tile_columns = min(padded(width, 16), 256)
         # A block cut down to a short matrix keeps the full tile, or each length would compile.
-        tile_rows = min(128 if height == rows else padded(height), 128, BLOCK_TILE // tile_columns)
+        tile_rows = min(128 if height == rows else padded(height), 128, _BLOCK_TILE // tile_columns)
     row_tiles = ceil_div(max(rows, call.scales.shape[2]), height)
     smooth, groups = None if call.smooth is None else call.smooth[None, None], call.groups()
     given = _Input(aligned(call.x), loose(call.live_rows), aligned(smooth), loose(groups))
@@ -256,7 +256,7 @@ def run(call: QuantiseCall) -> None:
             by_row,
             height <= tile_rows and width <= tile_columns,
             only_measure,
-            num_warps=max(1, min(16, tile_rows * tile_columns // ITEMS_A_WARP)),
+            num_warps=max(1, min(16, tile_rows * tile_columns // _ITEMS_A_WARP)),
             enable_fp_fusion=False,
         )
 

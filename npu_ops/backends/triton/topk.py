@@ -16,6 +16,7 @@ from torch import Tensor
 
 from npu_ops.backends.calls.indexer import TopkCall
 from npu_ops.backends.triton import ordering
+from npu_ops.backends.triton.chain import chained, take_turn
 from npu_ops.backends.triton.numbers import bits_of, load_float
 from npu_ops.backends.triton.ordering import NO_KEY, key_of, paired, unkeyed
 from npu_ops.backends.triton.runtime import gpu_of
@@ -23,9 +24,10 @@ from npu_ops.backends.triton.views import Value, View, at, ceil_div, loose, padd
 from npu_ops.limits import first_reason, why_not
 
 ABSENT_BITS = tl.constexpr(-1)  # the NaN that the indexer gives a key on no page
-MOST_K = 1 << 15  # ordering takes time in the square of k / its run
-WAVE_BYTES = 256 << 20
-SHARE, COLUMNS, BOUND_DEPTH, BOUND_WARPS, COLLECT_DEPTH, COLLECT_WARPS = 64, 256, 8, 4, 8, 8
+_MOST_K = 1 << 15  # ordering takes time in the square of k / its run
+_WAVE_BYTES = 256 << 20
+_SHARE, _COLUMNS = 128, 512  # a share bounds at most 128 keys, by the best of 512 columns
+_CHUNK, _DEPTH = 2048, 16  # keys that a program collects from, and that a thread does
 _SEGMENT = tl.constexpr(32)  # shares interleave this finely, so that each is like the whole row
 
 
@@ -80,7 +82,9 @@ def _bound(
     wanted: Value,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     row, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     start, end = _range(rows, row)
     columns, stride = tl.arange(0, COLUMNS), COLUMNS * shares
@@ -135,7 +139,9 @@ def _collect(
     MOST_SHARES: tl.constexpr,
     CHUNK: tl.constexpr,
     DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     row, chunk = tl.program_id(0) // plain(chunks), tl.program_id(0) % plain(chunks)
     start, end = _range(rows, row)
     first = start + chunk * CHUNK
@@ -157,8 +163,15 @@ def _collect(
 
 @triton.jit
 def _repair(
-    rows: _Rows, candidates: Value, counts: Value, k: Value, ROOM: tl.constexpr, CHUNK: tl.constexpr
+    rows: _Rows,
+    candidates: Value,
+    counts: Value,
+    k: Value,
+    ROOM: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     row = tl.program_id(0)
     reach = tl.load(counts + row)
     if reach > ROOM:
@@ -192,7 +205,7 @@ def _repair(
 
 
 def why_not_count(k: int) -> str | None:
-    return None if k <= MOST_K else f"it selects at most {MOST_K} positions, not {k}"
+    return None if k <= _MOST_K else f"it selects at most {_MOST_K} positions, not {k}"
 
 
 def refusal(call: TopkCall) -> str | None:
@@ -220,13 +233,13 @@ def run(call: TopkCall) -> None:
 
 
 def _room(k: int) -> int:
-    """Candidates for a row. Independent scores give about 1.5 k."""
+    """Candidates for a row. Independent scores give about 1.4 k."""
     return padded(4 * k, 256)
 
 
 def waves(rows: int, k: int, row_bytes: int) -> Iterator[slice]:
     """Cut rows so that their scratch memory stays bounded."""
-    step = max(1, WAVE_BYTES // (row_bytes + 16 * _room(k)))
+    step = max(1, _WAVE_BYTES // (row_bytes + 16 * _room(k)))
     return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
@@ -243,7 +256,7 @@ def select(
         scores, varying(scores.stride(0)), scores.stride(1), varying(size), loose(lengths), ranges
     )
     # More shares read a long row faster; fewer give a tighter bound.
-    least, room = ceil_div(k, SHARE), _room(k)
+    least, room = ceil_div(k, _SHARE), _room(k)
     most = max(least, min(ceil_div(k, 16), 128))
     shares = max(least, min(most, size // 4096, gpu_of(scores.device).multiprocessors // count))
     bounds = indices.new_empty(count, shares, dtype=torch.int64)
@@ -254,12 +267,12 @@ def select(
         bounds,
         counts,
         varying(ceil_div(k, shares)),
-        COLUMNS,
-        BOUND_DEPTH,
-        num_warps=BOUND_WARPS,
+        _COLUMNS,
+        8,
+        **chained(scores.device),
+        num_warps=4,
     )
-    chunk = 32 * COLLECT_WARPS * COLLECT_DEPTH
-    chunks = ceil_div(size, chunk)
+    chunks = ceil_div(size, _CHUNK)
     _collect[(count * chunks,)](
         rows,
         bounds,
@@ -269,9 +282,12 @@ def select(
         varying(chunks),
         room,
         padded(most),
-        chunk,
-        COLLECT_DEPTH,
-        num_warps=COLLECT_WARPS,
+        _CHUNK,
+        _DEPTH,
+        **chained(scores.device),
+        num_warps=_CHUNK // _DEPTH // 32,
     )
-    _repair[(count,)](rows, candidates, counts, varying(k), room, 4096, num_warps=16)
+    _repair[(count,)](
+        rows, candidates, counts, varying(k), room, 4096, **chained(scores.device), num_warps=16
+    )
     ordering.write_best(candidates, counts, indices, kept, sorted)
