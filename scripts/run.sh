@@ -13,6 +13,9 @@ if [[ ! -f $here/../examples/$example.py ]]; then
   exit 2
 fi
 
-if [[ $example == decode || $example == attention_layer ]]; then extras=; else extras=examples; fi
+case $example in
+  attention_layer | context_parallel | decode) extras= ;;
+  *) extras=examples ;;
+esac
 source "$here/setup.sh" "$extras"
 exec "$python" "$root/examples/$example.py" "$@"

@@ -135,10 +135,18 @@ def oracle(request, scale, causal=True, sinks=None):
 
 
 def assert_attends_as_oracle(
-    requests, arguments, scale, *, causal=True, sinks=None, return_lse=True, **options
+    requests,
+    arguments,
+    scale,
+    *,
+    causal=True,
+    sinks=None,
+    return_lse=True,
+    op=npu_ops.sparse_attention,
+    **options,
 ):
     layout, tolerance = arguments["layout"], TOLERANCE[requests[0].query.dtype]
-    results = npu_ops.sparse_attention(
+    results = op(
         **arguments, scale=scale, causal=causal, sinks=sinks, return_lse=return_lse, **options
     )
     results = results if return_lse else [results]

@@ -21,7 +21,7 @@ def test_info_as_a_module():
 
 
 def test_every_op_has_a_check_and_a_benchmark():
-    assert set(check.CHECKS) == set(SUITES) - {"patch"} == set(dispatch.OPS)
+    assert set(check.CHECKS) == set(SUITES) - {"distributed", "patch"} == set(dispatch.OPS)
 
 
 def test_check_passes_on_every_instruction_set(capsys):

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import subprocess
@@ -139,8 +140,16 @@ def test_real_text_keeps_nine_tenths_of_a_real_models_attention(run):
 def test_run_script_lists_the_examples_when_given_another_name():
     done = subprocess.run([ROOT / "scripts" / "run.sh", "$(nope)"], capture_output=True, text=True)
     assert done.returncode == 2
-    names = "attention_layer decode generate kv_cache real_text"
+    names = "attention_layer context_parallel decode generate kv_cache real_text"
     assert done.stderr == f"No example is named '$(nope)'. Choose from: {names}\n"
+
+
+def test_context_parallel_runs_under_torchrun():
+    command = [sys.executable, ROOT / "examples/context_parallel.py", "--context", "2302"]
+    done = subprocess.run(
+        command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True
+    )
+    assert "2306 tokens, 1154 on rank 0: the result of a single device" in done.stdout, done.stderr
 
 
 def test_ascend_code_is_tested_on_a_cpu():

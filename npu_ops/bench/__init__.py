@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from npu_ops.bench import cache, decoder, indexer, patched, quant, sparse, topk, writers
+from npu_ops.bench import cache, decoder, indexer, patched, quant, sharded, sparse, topk, writers
 from npu_ops.bench.results import Result
 
 # Each takes the seconds to spend on one comparison.
@@ -16,5 +16,6 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     **cache.SUITES,
     "sparse_attention": sparse.attention_suite,
     **writers.SUITES,
+    "distributed": sharded.suite,
     "patch": patched.suite,
 }

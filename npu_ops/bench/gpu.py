@@ -25,10 +25,11 @@ _LEAST_TURNS = 15
 
 def median_times(contenders: Mapping[str, Work], seconds: float) -> dict[str, float]:
     """Device time from a cold L2. Reading flushes it, so no write-back falls on the contender."""
-    flush, graphs = torch.empty(64 << 20, dtype=torch.int32, device="cuda"), {}
+    flush = torch.empty(64 << 20, dtype=torch.int32, device="cuda")
+    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
     for name, work in contenders.items():
         work()  # compiles
-        with torch.cuda.graph(graphs.setdefault(name, torch.cuda.CUDAGraph())):
+        with torch.cuda.graph(graphs[name]):
             work()
     times: dict[str, list[float]] = {name: [] for name in contenders}
     end, turns = time.perf_counter() + seconds, 0
@@ -54,7 +55,7 @@ def copy_bandwidth() -> float:
         "copy_": partial(target.copy_, source),
         "kernel": partial(torch.neg, source, out=target),
     }
-    return 2 * source.nbytes / min(median_times(copies, 0).values())
+    return 2 * int(source.nbytes) / min(median_times(copies, 0).values())
 
 
 def _compare(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_ops import checks, dispatch
 from npu_ops.checks import Integers
-from npu_ops.layout import LAYOUTS, to_canonical
+from npu_ops.layout import to_canonical
 from npu_ops.ops import library, sparse_inputs
 from npu_ops.ops.library import Run
 
@@ -96,24 +96,14 @@ def sparse_attention(  # type: ignore[misc]
         BackendUnavailable: If a forced back end cannot serve the call.
     """
     return_lse = checks.as_flag("return_lse", return_lse)
+    parts, integers = (
+        (query_rope, key_rope, key_scale, value_scale),
+        (query_lens, key_lens, block_table),
+    )
     arguments = (
-        checks.as_tensor("query", query),
-        checks.as_tensor("key", key),
-        checks.as_tensor("value", value),
-        checks.as_tensor("indices", checks.as_integers("indices", indices, query)),
-        checks.as_real("scale", scale),
-        checks.as_optional_tensor("query_rope", query_rope),
-        checks.as_optional_tensor("key_rope", key_rope),
-        checks.as_optional_tensor("key_scale", key_scale),
-        key_scale
-        if value is key and value_scale is None
-        else checks.as_optional_tensor("value_scale", value_scale),
-        checks.as_integers("query_lens", query_lens, query),
-        checks.as_integers("key_lens", key_lens, query),
-        checks.as_integers("block_table", block_table, query),
-        checks.as_choice("layout", layout, LAYOUTS),
-        checks.as_flag("causal", causal),
-        checks.as_optional_tensor("sinks", sinks),
+        *sparse_inputs.for_schema(
+            query, key, value, indices, scale, parts, integers, layout, causal, sinks
+        ),
         return_lse,
         dispatch.as_backend_name(backend),
     )

@@ -9,6 +9,7 @@ from npu_ops import checks
 from npu_ops.backends.calls.sparse import SparseCall
 from npu_ops.cache_modes import DTYPES as FLOATS
 from npu_ops.cache_modes import MAX_WIDTH
+from npu_ops.checks import Integers
 from npu_ops.layout import LAYOUTS, check_layout, describe_batch, to_canonical
 from npu_ops.ops.indexer_inputs import MAX_HEADS
 
@@ -19,6 +20,42 @@ SCHEMA = (
     "Tensor? query_lens=None, Tensor? key_lens=None, Tensor? block_table=None, "
     'str layout="BSND", bool causal=True, Tensor? sinks=None'
 )
+
+
+def for_schema(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    indices: Integers,
+    scale: float,
+    parts: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
+    integers: tuple[Integers | None, Integers | None, Integers | None],
+    layout: str,
+    causal: bool,
+    sinks: Tensor | None,
+) -> tuple[object, ...]:
+    """Turn what a user passed into the types that SCHEMA names, in its order."""
+    query_rope, key_rope, key_scale, value_scale = parts
+    query_lens, key_lens, block_table = integers
+    return (
+        checks.as_tensor("query", query),
+        checks.as_tensor("key", key),
+        checks.as_tensor("value", value),
+        checks.as_tensor("indices", checks.as_integers("indices", indices, query)),
+        checks.as_real("scale", scale),
+        checks.as_optional_tensor("query_rope", query_rope),
+        checks.as_optional_tensor("key_rope", key_rope),
+        checks.as_optional_tensor("key_scale", key_scale),
+        key_scale
+        if value is key and value_scale is None
+        else checks.as_optional_tensor("value_scale", value_scale),
+        checks.as_integers("query_lens", query_lens, query),
+        checks.as_integers("key_lens", key_lens, query),
+        checks.as_integers("block_table", block_table, query),
+        checks.as_choice("layout", layout, LAYOUTS),
+        checks.as_flag("causal", causal),
+        checks.as_optional_tensor("sinks", sinks),
+    )
 
 
 def check_and_convert(

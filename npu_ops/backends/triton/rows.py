@@ -30,11 +30,10 @@ class Batch(NamedTuple):
 
 def batch_of(batch: layout.Batch) -> Batch:
     def side(given: layout.Placement) -> Side:
-        views, sizes = map(loose, (given.lens, given.table)), (given.outer, given.capacity)
+        views = loose(given.lens), loose(given.table)
+        sizes = varying(given.outer), varying(given.capacity)
         page_size = 0 if given.table is None else given.inner
-        return Side(
-            *views, *map(varying, sizes), tl.constexpr(page_size), tl.constexpr(given.packed)
-        )
+        return Side(*views, *sizes, tl.constexpr(page_size), tl.constexpr(given.packed))
 
     sides = side(batch.queries), side(batch.keys)
     return Batch(

@@ -56,7 +56,7 @@ def detail() -> str:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type == "cpu":
         return Gpu(4, 227 << 10, False)  # few, since the interpreter runs programs one by one
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin
     return Gpu(*sizes, properties.major == 9)
 

@@ -1,6 +1,6 @@
 """Strided tensors and sizes, as kernels take them."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, overload
 
 import triton
 import triton.language as tl
@@ -26,6 +26,10 @@ class View(NamedTuple):
     is_loose: tl.constexpr
 
 
+@overload
+def aligned(tensor: Tensor) -> View: ...
+@overload
+def aligned(tensor: None) -> None: ...
 def aligned(tensor: Tensor | None) -> View | None:
     """For bulk data: the compiler sees the strides' alignment, and so can use wide loads."""
     return None if tensor is None else View(tensor, _four(tensor.stride()), tl.constexpr(False))

@@ -1,0 +1,97 @@
+"""The collectives: an exchange of results, and before it a check that all ranks can make it."""
+
+import hashlib
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from npu_ops import checks, dispatch
+from npu_ops.errors import BackendUnavailable, ParametersInvalid
+from npu_ops.layout import Batch
+
+Facts = dict[str, object]
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            checks.refuse("group", "a process group; call init_process_group first", group)
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            checks.refuse("group", "a process group that this rank is in", checks.shown(group))
+        self._group, self._device = group, device
+        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
+        self.checks_values = dispatch.checks_values_on(device.type)
+
+    def gather(self, *tensors: Tensor) -> list[Tensor]:
+        """Return each tensor from every rank, as [ranks, ...], in one collective.
+
+        Wider dtypes must come first.
+        """
+        parts = [each.contiguous().view(-1).view(torch.uint8) for each in tensors]
+        sizes = [len(part) for part in parts]
+        if sum(sizes) == 0:
+            return [each.expand(self.count, *each.shape) for each in tensors]
+        own = torch.cat([*parts, parts[0].new_zeros(-sum(sizes) % 8)])
+        everyones = own.new_empty(self.count, len(own))
+        dist.all_gather(list(everyones), own, self._group)
+        pieces = everyones[:, : sum(sizes)].split(sizes, 1)
+        pairs = zip(pieces, tensors, strict=True)
+        return [piece.view(like.dtype).view(self.count, *like.shape) for piece, like in pairs]
+
+    @contextmanager
+    def agreeing(self, op: str) -> Iterator[Facts]:
+        """If checks are on, all ranks raise when one does, or when the facts they note differ."""
+        facts: Facts = {"op": op}
+        if not self.checks_values:
+            yield facts
+            return
+        try:
+            yield facts
+        except Exception as error:
+            self._compare({"error": (_kind_of(error), str(error))})
+            raise
+        self._compare(
+            {name: x.tolist() if isinstance(x, Tensor) else x for name, x in facts.items()}
+        )
+
+    def _compare(self, facts: Facts) -> None:
+        digest = hashlib.sha256(repr(facts).encode()).digest()
+        [digests] = self.gather(torch.tensor(list(digest), dtype=torch.uint8, device=self._device))
+        if bool((digests == digests[0]).all()):
+            return
+        everyones: list[Facts] = [{}] * self.count
+        dist.all_gather_object(everyones, facts, self._group)
+        if "error" in facts:
+            return
+        for rank, theirs in enumerate(everyones):
+            if isinstance(failure := theirs.get("error"), tuple):
+                raise failure[0](f"{failure[1]} (on rank {rank})")
+        for name in everyones[0]:
+            values = [each.get(name) for each in everyones]
+            if len(set(map(repr, values))) > 1:
+                got = ", ".join(
+                    f"{reprlib.repr(x)} on rank {rank}" for rank, x in enumerate(values)
+                )
+                checks.refuse(name, "the same on every rank", got)
+
+
+def _kind_of(error: Exception) -> type[Exception]:
+    return (
+        type(error) if isinstance(error, ParametersInvalid | BackendUnavailable) else RuntimeError
+    )
+
+
+def facts_of(batch: Batch, query: Tensor, layout: str) -> Facts:
+    return {
+        "query": (list(query.shape), query.dtype),
+        "layout": layout,
+        "key's page size": batch.keys.inner,
+        "query_lens": batch.queries.lens,
+        "key_lens": batch.keys.lens,
+        "key_ranges": batch.key_ranges,
+        "causal": batch.causal,
+    }
