@@ -25,7 +25,7 @@ def test_every_op_has_a_check_and_a_benchmark():
 
 
 def test_check_passes_on_every_instruction_set(capsys):
-    assert main(["check"]) == 0
+    assert main(["check", "--backend", "cpu"]) == 0
     assert f"{len(dispatch.OPS) * len(USABLE_ISAS)} ok, 0 failed" in capsys.readouterr().out
 
 
@@ -46,7 +46,7 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
 
     monkeypatch.setitem(kernels, name, real._replace(run=run_backwards))
     monkeypatch.setattr(dispatch, "OPS", [op])
-    assert main(["check"]) == 1
+    assert main(["check", "--backend", "cpu"]) == 1
     rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith(f"| {op} ")]
     assert len(rows) == len(USABLE_ISAS)
     assert all("FAILED" in row for row in rows)

@@ -16,7 +16,7 @@ from npu_ops.bench import gpu_peers
 from npu_ops.bench.quant import token_formula
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.sparse import LATENT, PAGE_SIZE, ROPE, SCALE
-from npu_ops.bench.timing import Work
+from npu_ops.bench.timing import Work, best_times
 
 DECODES = ((1, 131072), (16, 32768), (64, 65536))  # requests, and keys in each
 K, MLA_CONTEXT = 2048, 8192
@@ -114,6 +114,9 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
         yield _compare(_name(dtype, *DECODES[-1]), ours, {}, seconds)
     ours = partial(npu_ops.lightning_indexer, **indexer_inputs(1, 4096, tokens=4096))
     yield _compare("int8, prefill of 4096", ours, {}, seconds)
+    ours = partial(npu_ops.lightning_indexer, **indexer_inputs(*DECODES[0]))
+    wall = best_times({"ours": lambda: (ours(), torch.cuda.synchronize())}, seconds)["ours"]
+    yield Result(f"{_name(torch.int8, *DECODES[0])}, wall time with no graph", [], wall)
 
 
 def scores_suite(seconds: float) -> Iterator[Result]:

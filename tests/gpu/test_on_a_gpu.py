@@ -8,7 +8,7 @@ import triton_fixture
 from sparse_problems import FP8, mla_request, packed, stored
 
 import npu_ops
-from npu_ops import testing
+from npu_ops import distributed, testing
 from npu_ops.cli import main
 
 pytestmark = pytest.mark.skipif(not triton_fixture.HAS_GPU, reason="needs an NVIDIA GPU")
@@ -151,6 +151,30 @@ def test_millions_of_quotients_round_as_true_divisions(dtype):
         (codes, scales), expected = op(x), op(x, backend="reference")
         assert torch.equal(scales, expected[1])
         assert torch.equal(codes.view(torch.int8), expected[0].view(torch.int8))
+
+
+def test_the_sharded_ops_run_on_nccl_with_no_wait(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    given = testing.indexer_inputs([5000, 70], dtype=torch.bfloat16, device="cuda")
+    paged = {name: given[name] for name in ("block_table", "key_lens")}
+
+    def step(ops):
+        indices = ops.lightning_indexer(**given)
+        return indices, ops.sparse_attention(
+            given["query"], given["key"], given["key"], indices, 0.1, **paged
+        )
+
+    torch.distributed.init_process_group(
+        "nccl", (tmp_path / "store").as_uri(), rank=0, world_size=1
+    )
+    try:
+        step(distributed)
+        torch.cuda.set_sync_debug_mode("error")
+        results = step(distributed)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(results, step(npu_ops))
 
 
 def test_check_passes(capsys):
