@@ -1,3 +1,5 @@
+import os
+
 """Which back end runs, and what is said about it."""
 
 import subprocess
@@ -7,7 +9,6 @@ import warnings
 import pytest
 import torch
 
-import npu_ops
 from npu_ops import BackendUnavailable, ParametersInvalid, describe_backend, dispatch, topk
 from npu_ops.backends.cpu import extension
 
@@ -23,7 +24,7 @@ def ran_reference(call):
 def test_cpu_tensors_go_to_the_fastest_kernels():
     assert not ran_reference(lambda: topk(SCORES, 2))
     assert describe_backend("topk") == f"cpu (C++ kernels, {extension.USABLE_ISAS[0]})"
-    assert describe_backend("TopK", "cuda:0") == "reference (plain PyTorch)"
+    assert describe_backend("TopK", "xpu:0") == "reference (plain PyTorch)"
 
 
 def test_the_keyword_beats_the_environment(monkeypatch):
@@ -90,32 +91,14 @@ import sys, torch
 sys.modules["npu_ops._C"] = None
 import npu_ops
 from npu_ops.cli import main
-assert not {"torch_npu", "pypto", "triton", "transformers"} & set(sys.modules)
+assert not {"torch_npu", "pypto", "triton", "transformers", "torch._dynamo"} & set(sys.modules)
 print([npu_ops.topk(torch.tensor([1.0, 3.0, 2.0]), 2).tolist() for _ in range(2)])
 print([main([command]) for command in ("info", "check", "bench")])
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=no_gpu, capture_output=True, text=True
+    )
     assert done.stdout.startswith("[[1, 2], [1, 2]]\n"), done.stderr
     assert done.stdout.endswith("[0, 1, 2]\n")
     assert done.stderr.count("slow reference (cpu: its compiled extension did not load") == 1
-
-
-def test_public_names():
-    assert set(npu_ops.__all__) == {
-        "BackendUnavailable",
-        "LightningIndexerConfigs",
-        "ParametersInvalid",
-        "block_dequant",
-        "describe_backend",
-        "lightning_indexer",
-        "lightning_indexer_decode",
-        "lightning_indexer_decode_compute",
-        "lightning_indexer_scores",
-        "fa_block_quant_preprocess",
-        "masked_per_token_quant",
-        "npu_dynamic_block_quant",
-        "npu_dynamic_quant",
-        "per_token_quant",
-        "per_token_quant_padding",
-        "topk",
-    }

@@ -72,10 +72,13 @@ def fa_block_quant_preprocess(
     return out
 
 
-# A graph cannot hold a warning; marked so, this runs while torch.compile traces.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_of_ignored(names: str) -> None:
     warnings.warn(f"npu_ops.fa_block_quant_preprocess ignores {names}", stacklevel=3)
+
+
+# A graph cannot hold a warning; marked so, it is given while torch.compile traces. The public mark,
+# assume_constant_result, would import torch's compiler, and with it Triton.
+vars(_warn_of_ignored)["_dynamo_marked_constant"] = True
 
 
 def _preprocess(

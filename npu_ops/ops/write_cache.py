@@ -18,7 +18,8 @@ def write_cache(
 
     Args:
         cache: [pages, page_size, ...], with any strides.
-        slots: [T]: page * page_size + offset. -1 is skipped. A repeated slot gets one of its rows.
+        slots: [T]: page * page_size + offset. -1 is skipped. Which row a repeated slot gets
+            is not defined.
         rows: [T, ...], in the cache's dtype.
         backend: Forces a back end.
 

@@ -17,7 +17,7 @@ from npu_ops.backends.triton.views import aligned, ceil_div, loose, padded, vary
 from npu_ops.limits import Sizes, first_reason, why_not
 
 _MOST_SPANS, _CHUNK = 32, 128
-# Gluon is experimental, so later releases keep to the portable kernel.
+# Gluon is experimental, so other releases keep to the portable kernel.
 _HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
