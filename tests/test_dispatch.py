@@ -1,7 +1,6 @@
-import os
-
 """Which back end runs, and what is said about it."""
 
+import os
 import subprocess
 import sys
 import warnings
