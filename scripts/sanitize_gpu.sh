@@ -3,11 +3,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-# torch's allocator would hide a read past one tensor's end, inside its own larger block.
+# A read past one tensor's end would hide in torch's larger block, or without padding in the next.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-ours=_score,_bound,_collect,_repair,_sort_runs,_place,quantise,attend,merge,slots,_copy,_prolog
 sanitized() {
-  compute-sanitizer --error-exitcode 1 --kernel-name "regex=${ours//,/|}" python3 "$@"
+  compute-sanitizer --error-exitcode 1 --padding 65536 python3 "$@"
 }
 sanitized -m npu_ops check --backend triton
 sanitized -m pytest -q tests/test_triton.py -k "not compile"
