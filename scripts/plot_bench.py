@@ -41,7 +41,5 @@ for axes, run, by_op in zip(grid[:, 0], runs, panels, strict=True):
     axes.grid(alpha=0.3)
 ticks = [1, 2, 5, 10, 20, 50, 100, 200]
 axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-axes.set_xlabel(
-    "speed-up over the peer; a mark for each case, and a cross where it misses its target"
-)
+axes.set_xlabel("speed-up over the peer in each case; a cross misses its target")
 picture.savefig(options.picture, dpi=90)
