@@ -104,6 +104,11 @@ def _name(dtype: torch.dtype, requests: int, keys: int) -> str:
     return f"{str(dtype).removeprefix('torch.')}, {requests} x {keys // 1024}K keys"
 
 
+def _waited_for(work: Work) -> None:
+    work()
+    torch.cuda.synchronize()
+
+
 def indexer_suite(seconds: float) -> Iterator[Result]:
     for shape in DECODES:
         given = indexer_inputs(*shape)
@@ -115,7 +120,7 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
     ours = partial(npu_ops.lightning_indexer, **indexer_inputs(1, 4096, tokens=4096))
     yield _compare("int8, prefill of 4096", ours, {}, seconds)
     ours = partial(npu_ops.lightning_indexer, **indexer_inputs(*DECODES[0]))
-    wall = best_times({"ours": lambda: (ours(), torch.cuda.synchronize())}, seconds)["ours"]
+    wall = best_times({"ours": partial(_waited_for, ours)}, seconds)["ours"]
     yield Result(f"{_name(torch.int8, *DECODES[0])}, wall time with no graph", [], wall)
 
 

@@ -39,7 +39,7 @@ def _rank(rank: int, folder: Path, keys: int, seconds: float) -> None:
 
 def suite(seconds: float) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (Path(folder), KEYS, seconds), _RANKS)  # type: ignore[no-untyped-call]
+        torch.multiprocessing.spawn(_rank, (Path(folder), KEYS, seconds), _RANKS)  # type: ignore[attr-defined, no-untyped-call]
         one, two = torch.load(Path(folder, "times"))
     yield Result(
         f"int8, {KEYS // 1024}K keys on two ranks",
