@@ -55,7 +55,9 @@ def sparse_attention(
             (*query.shape[:-1], value.shape[-1]),
             checks.as_flag("return_lse", return_lse),
         )
-        library.output("out", checks.as_optional_tensor("out", out), shape, query.dtype, query, ())
+        library.check_output(
+            "out", checks.as_optional_tensor("out", out), shape, query.dtype, query
+        )
         facts |= facts_of(call.batch, query, call.layout)
         facts |= {"indices' last axis": call.indices.shape[3], "value's last axis": shape[-1]}
         facts |= {"scale": call.scale, "sinks": sinks}
@@ -93,7 +95,5 @@ def sparse_attention(
     merged = torch.zeros(shape, dtype=torch.float32, device=query.device)
     for share, each in zip(shares, outs, strict=True):
         merged.addcmul_(share[..., None], each)
-    result = merged.to(query.dtype)
-    library.deliver(result, out)
-    result = result if out is None else out
+    result = library.deliver(merged.to(query.dtype), out)
     return (result, lse) if return_lse else result

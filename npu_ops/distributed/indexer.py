@@ -52,14 +52,8 @@ def lightning_indexer(
             checks.as_flag("sorted", sorted),
             checks.as_flag("return_scores", return_scores),
         )
-        library.output(
-            "out",
-            checks.as_optional_tensor("out", out),
-            (*row_shape, top_k),
-            torch.int32,
-            query,
-            (),
-        )
+        out = checks.as_optional_tensor("out", out)
+        library.check_output("out", out, (*row_shape, top_k), torch.int32, query)
         facts |= facts_of(inputs.batch, query, layout)
         facts |= {"top_k": top_k, "sorted": sorted, "rounding": inputs.ascend_rounding}
 
@@ -88,8 +82,7 @@ def lightning_indexer(
     positions = shard.in_request(places).where(places >= 0, checks.INT32_MAX)
     candidates = (each.movedim(0, -2).flatten(-2) for each in ranks.gather(positions, scores))
     indices, scores = _best(*candidates, k=top_k, sorted=sorted)
-    library.deliver(indices, out)
-    indices = indices if out is None else out
+    indices = library.deliver(indices, out)
     return (indices, scores) if return_scores else indices
 
 

@@ -88,6 +88,14 @@ def _observed() -> bool:
     )
 
 
+def check_output(
+    name: str, out: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, beside: Tensor
+) -> None:
+    checks.check_tensor(name, out, shape, (dtype,), beside.device)
+    if out is not None and not out.is_contiguous():
+        check_no_repeats(name, out)
+
+
 def output(
     name: str,
     out: Tensor | None,
@@ -99,9 +107,7 @@ def output(
 ) -> Tensor:
     """Return a tensor for a kernel to fill: `out` if it suits and is unshared, or a new one."""
     if out is not None:
-        checks.check_tensor(name, out, shape, (dtype,), beside.device)
-        if not out.is_contiguous():
-            check_no_repeats(name, out)
+        check_output(name, out, shape, dtype, beside)
         shared = any(isinstance(x, Tensor) and is_alias(out, x) for x in inputs)
         if not shared and (any_strides or out.is_contiguous()):
             return out
@@ -136,7 +142,10 @@ def filled(ran: object, *outputs: Tensor) -> tuple[Tensor, ...]:
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     """Finish what `output` began."""
-    return result if out is None or out is result else out.detach().copy_(result)
+    if out is None or out is result:
+        return result
+    out.detach().copy_(result)
+    return out
 
 
 def check_no_repeats(name: str, out: Tensor) -> None:

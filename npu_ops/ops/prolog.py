@@ -13,7 +13,7 @@ from npu_ops.checks import Integers
 from npu_ops.ops import library
 from npu_ops.ops.indexer_inputs import MAX_HEADS, MAX_WIDTH
 from npu_ops.ops.library import Run
-from npu_ops.ops.sparse_inputs import CODES
+from npu_ops.ops.sparse_inputs import CODES, check_scaled_if_codes
 from npu_ops.ops.write_cache import as_scale_cache
 
 
@@ -158,9 +158,7 @@ def _check_caches(
     checks.check_rank("key_cache", cache, 4, "[pages, page_size, 1, D]")
     checks.check_tensor("key_cache", cache, (*cache.shape[:2], 1, width), CODES + FLOATS, device)
     library.check_no_repeats("key_cache", cache)
-    if (scales is None) == (cache.dtype in CODES):
-        expected, got = ("a tensor", None) if scales is None else ("None", "a tensor")
-        checks.refuse("key_scale_cache", f"{expected}, since key_cache is {cache.dtype}", got)
+    check_scaled_if_codes("key_cache", cache, "key_scale_cache", scales)
     if scales is None:
         return None
     grouped = as_scale_cache("key_scale_cache", scales, cache)

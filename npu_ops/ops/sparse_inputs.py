@@ -149,10 +149,14 @@ def _check_rows(
     checks.check_size(name, tensor.shape[-1], least, most, "items in the last axis")
 
 
-def _check_scale(name: str, tensor: Tensor, scale: Tensor | None) -> None:
+def check_scaled_if_codes(name: str, tensor: Tensor, scale_name: str, scale: Tensor | None) -> None:
     if (scale is None) == (tensor.dtype in CODES):
         expected, got = ("a tensor", None) if scale is None else ("None", "a tensor")
-        checks.refuse(f"{name}_scale", f"{expected}, since {name} is {tensor.dtype}", got)
+        checks.refuse(scale_name, f"{expected}, since {name} is {tensor.dtype}", got)
+
+
+def _check_scale(name: str, tensor: Tensor, scale: Tensor | None) -> None:
+    check_scaled_if_codes(name, tensor, f"{name}_scale", scale)
     if scale is not None:
         _check_rows(
             f"{name}_scale", scale, tuple(tensor.shape[:-1]), checks.FLOAT_DTYPES, tensor.device

@@ -89,6 +89,9 @@ class WriteCall(NamedTuple):
     def device(self) -> torch.device:
         return self.cache.device
 
+    def why_not_with_heads(self) -> str | None:
+        return None if self.cache.ndim <= 4 else "it takes rows of up to 2 dimensions"
+
     def with_heads(self) -> "WriteCall":
         """View rows of up to 2 dimensions as [heads, width]."""
         scales = None if self.scale_cache is None else _with_heads(self.scale_cache, 2)

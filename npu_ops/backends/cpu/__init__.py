@@ -2,6 +2,7 @@
 
 from npu_ops.backends.calls.decoder import DECODER_OPS
 from npu_ops.backends.calls.quantise import QUANTISING_OPS
+from npu_ops.backends.calls.sparse import WriteCall
 from npu_ops.backends.cpu import cache, decoder, extension, indexer, quantise, sparse, topk
 from npu_ops.backends.interface import Backend, Kernel
 
@@ -21,8 +22,8 @@ BACKEND = Backend(
         "kv_attend": Kernel(cache.attend),
         "sparse_attention": Kernel(sparse.attend),
         "positions_to_slots": Kernel(sparse.to_slots),
-        "write_cache": Kernel(sparse.write, sparse.write_refusal),
-        "write_quantised_cache": Kernel(sparse.write, sparse.write_refusal),
+        "write_cache": Kernel(sparse.write, WriteCall.why_not_with_heads),
+        "write_quantised_cache": Kernel(sparse.write, WriteCall.why_not_with_heads),
         "indexer_prolog": Kernel(sparse.prolog),
     },
     unusable=extension.unusable,

@@ -19,10 +19,6 @@ def to_slots(call: SlotsCall) -> Launched:
     return launch("positions_to_slots", call, tensors, (queries.packed, keys.inner))
 
 
-def write_refusal(call: WriteCall) -> str | None:
-    return None if call.cache.ndim <= 4 else "it takes rows of up to 2 dimensions"
-
-
 def write(call: WriteCall) -> Launched:
     cache, slots, rows, scales, power_of_two = call.with_heads()
     return launch("write_cache", call, (cache, scales, slots, rows), (power_of_two,))

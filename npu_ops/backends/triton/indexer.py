@@ -166,7 +166,10 @@ def _launch(inputs: IndexerInputs, first_row: int, scores: Tensor, ranges: Tenso
     padded_width = padded(width, 32)
     tile = min(64, 16384 // (padded_width * inputs.key.itemsize))
     filling = 4 * gpu_of(scores.device).multiprocessors // rows
-    spans = max(min(filling, ceil_div(capacity, 2 * tile)), ceil_div(capacity, _LONGEST_SPAN))
+    spans = max(
+        min(filling, ceil_div(capacity, _SHORTEST_SPAN.value * tile)),
+        ceil_div(capacity, _LONGEST_SPAN),
+    )
     _score[rows, min(spans, _MOST_SPANS)](
         batch_of(inputs.batch),
         aligned(inputs.query),

@@ -92,8 +92,8 @@ def _to_slots(
 
 
 def refusal(call: WriteCall) -> str | None:
-    if call.cache.ndim > 4:
-        return "it takes rows of up to 2 dimensions"
+    if reason := call.why_not_with_heads():
+        return reason
     if (
         call.scale_cache is not None
         and call.cache.shape[-1] > _WIDEST_GROUP * call.scale_cache.shape[-1]
