@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import json
 import os
@@ -194,3 +195,47 @@ def test_a_kill_during_save_leaves_a_whole_file(tmp_path):
             child.kill()
     assert len(versions) > 3
     assert PagedCache.load(path).length() == 2000
+    PagedCache.load(path).save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_save_removes_abandoned_drafts_and_no_others(tmp_path, monkeypatch):
+    cache, real = KVCache.load(VERSION_1), files.save_file
+    (abandoned := tmp_path / ".npu_ops-save-x").mkdir()
+    (abandoned / "draft").write_bytes(b"half a cache")
+
+    def save_with_another_meanwhile(*arguments):
+        real(*arguments)
+        monkeypatch.undo()
+        cache.save(tmp_path / "second")
+
+    monkeypatch.setattr(files, "save_file", save_with_another_meanwhile)
+    cache.save(tmp_path / "first")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "second"]
+
+
+def test_save_syncs_the_whole_draft_before_the_rename_and_the_folder_after(tmp_path, monkeypatch):
+    path, synced = tmp_path / "cache", []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file), path.exists())))
+    KVCache.load(VERSION_1).save(path)
+    (draft, renamed_first), (folder, renamed_last) = synced
+    assert (draft.st_ino, draft.st_size) == (path.stat().st_ino, path.stat().st_size)
+    assert (folder.st_ino, renamed_first, renamed_last) == (tmp_path.stat().st_ino, False, True)
+
+
+def test_a_file_that_cannot_be_opened_is_not_called_missing(tmp_path):
+    cache, store = KVCache.load(VERSION_1), PrefixStore(tmp_path, "model")
+    store.put(range(4), cache)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(CacheFileError, match="Too many open files") as raised:
+            KVCache.load(VERSION_1)
+        with pytest.warns(UserWarning, match="skips a stored page: .*Too many open files"):
+            assert store.restore(range(4), cache, seq=9) == 0
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert raised.value.errno == errno.EMFILE
+    assert store.restore(range(4), cache, seq=9) == 4
+    with pytest.raises(CacheFileError, match="Is a directory"):
+        KVCache.load(tmp_path)

@@ -1,5 +1,6 @@
 import errno
 import os
+import resource
 import stat
 import subprocess
 import sys
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from npu_ops import CacheFileError, CacheFull, KVCache
+from npu_ops import CacheFileError, CacheFull, KVCache, PagedCache
 from npu_ops.bench.timing import peak_anonymous_bytes
+from npu_ops.cache import storage
 
 ROWS = torch.randn(100, 2, 64, generator=torch.Generator().manual_seed(0))
 
@@ -24,7 +26,19 @@ def open_files(folder, process="self"):
     return list(found.values())
 
 
-def test_a_spilled_cache_gives_the_same_results(tmp_path):
+def blocks_taken(folder):
+    return sum(each.st_blocks * 512 for each in open_files(folder))
+
+
+@pytest.mark.parametrize("holes", ["roomy", "outgrown", "refused"])
+def test_a_spilled_cache_gives_the_same_results(tmp_path, monkeypatch, request, holes):
+    if holes == "outgrown":
+        monkeypatch.setattr(storage, "_SPILL_GROWTH", 2)
+        monkeypatch.setattr(storage, "_LEAST_SPILL_BYTES", 0)
+    if holes == "refused":
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))
     modes = {"key_mode": "int8", "value_mode": "tq4", "page_size": 16}
     plain, spilling = (
         KVCache(2, 64, **modes),
@@ -47,12 +61,21 @@ def test_spill_files_are_private_and_go_with_the_cache(tmp_path):
     for cache in caches:
         cache.append(ROWS, ROWS)
     files = open_files(tmp_path)
-    assert [(stat.S_IMODE(each.st_mode), each.st_nlink) for each in files] == [(0o600, 0)] * 4
-    assert all(each.st_blocks * 512 >= each.st_size for each in files)  # no holes to fault on
+    assert [(stat.S_IMODE(each.st_mode), each.st_nlink) for each in files] == [(0o600, 0)] * 2
+    assert blocks_taken(tmp_path) >= 2 * caches[0].usage().disk_bytes  # no holes to fault on
     caches[0].clear()
-    assert len(open_files(tmp_path)) == 2
+    assert len(open_files(tmp_path)) == 1
     del cache, caches
     assert open_files(tmp_path) == []
+
+
+def test_a_pool_takes_two_descriptors_however_many_streams_it_has(tmp_path):
+    streams = {str(number): ((8,), torch.int8) for number in range(244)}
+    pool = PagedCache(streams, memory_budget=0, spill_dir=tmp_path)
+    for _ in range(3):
+        pool.extend(128)
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    assert sum(os.readlink(link).startswith(str(tmp_path)) for link in links) == 2
 
 
 def test_a_kill_leaves_no_file(tmp_path):
@@ -66,7 +89,7 @@ def test_a_kill_leaves_no_file(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) as child:
         child.stdout.readline()
-        assert len(open_files(tmp_path, child.pid)) == 2
+        assert len(open_files(tmp_path, child.pid)) == 1
         child.kill()
     assert list(tmp_path.iterdir()) == []
 
@@ -87,21 +110,21 @@ def test_a_full_disk_changes_nothing(tmp_path, monkeypatch, blocks_that_fit):
     allocate = os.posix_fallocate
 
     def allocate_on_small_disk(descriptor, start, size):
-        taken = sum(each.st_size for each in open_files(tmp_path)) - os.fstat(descriptor).st_size
-        if taken + size > blocks_that_fit * 51200 + 25600:
+        if blocks_taken(tmp_path) + size > blocks_that_fit * 2**17 + 2**16:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         allocate(descriptor, start, size)
 
     monkeypatch.setattr(os, "posix_fallocate", allocate_on_small_disk)
-    cache = KVCache(2, 64, page_size=100, memory_budget=51200, spill_dir=tmp_path)
+    cache = KVCache(2, 64, page_size=256, memory_budget=2**17, spill_dir=tmp_path)
+    block = ROWS.repeat(3, 1, 1)[:256]
     for _ in range(blocks_that_fit):
-        cache.append(ROWS, -ROWS)
+        cache.append(block, -block)
     before, usage = cache.read(), cache.usage()
     with pytest.raises(CacheFileError, match="No space left") as raised:
         cache.append(ROWS, ROWS)
     assert raised.value.errno == errno.ENOSPC
     assert cache.usage() == usage
-    assert sum(each.st_size for each in open_files(tmp_path)) == usage.disk_bytes
+    assert usage.disk_bytes <= blocks_taken(tmp_path) < usage.disk_bytes + 2**15
     assert all(map(torch.equal, cache.read(), before))
 
     monkeypatch.undo()
@@ -118,7 +141,7 @@ def test_a_pool_near_the_end_of_the_disk_takes_only_what_it_needs(tmp_path, monk
     monkeypatch.setattr(
         os,
         "posix_fallocate",
-        lambda fd, at, size: allocate(fd if size <= 101 * 256 else -1, at, size),
+        lambda fd, at, size: allocate(fd if size <= 256 else -1, at, size),
     )
     cache.append(ROWS[:1], ROWS[:1])
     assert cache.usage().disk_bytes == 101 * 512

@@ -112,12 +112,39 @@ def test_a_failed_pass_is_undone():
     assert torch.equal(model(PROMPTS[:, 4:6], cache=cache).logits, expected)
 
 
+def tiny(kind, **sizes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+
+
+SMALL = {"vocab_size": 50, "hidden_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("gemma4_text", {"num_hidden_layers": 6, "hidden_size_per_layer_input": 0}),
+        ("falcon", {}),
+        ("gpt_neox_japanese", {}),
+    ],
+)
+def test_models_whose_configs_do_not_give_their_shapes(kind, sizes):
+    model = tiny(kind, **SMALL | {"intermediate_size": 32} | sizes)
+    assert torch.equal(generate(model, PROMPTS, cache=ModelCache(model)), generate(model, PROMPTS))
+
+
+def test_a_model_that_needs_other_inputs_is_described_by_its_config():
+    model = model_of()
+    with model.register_forward_pre_hook(lambda module, given: given[0]):
+        cache = ModelCache(model)
+    assert torch.equal(generate(model, PROMPTS, cache=cache), generate(model, PROMPTS))
+
+
 def test_unsupported_models():
     with torch.device("meta"):
-        latent = transformers.DeepseekV3ForCausalLM(
-            transformers.DeepseekV3Config(num_hidden_layers=1)
-        )
-        mamba = transformers.MambaForCausalLM(transformers.MambaConfig(num_hidden_layers=1))
-    for model in (latent, mamba, latent.config):
+        latent, mamba = (tiny(kind, num_hidden_layers=1) for kind in ("deepseek_v3", "mamba"))
+    uncached = tiny("openai-gpt", **SMALL)
+    for model in (latent, mamba, uncached, latent.config):
         with pytest.raises(ParametersInvalid, match="model: expected a"):
             ModelCache(model)

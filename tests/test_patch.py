@@ -3,62 +3,20 @@ import copy
 import pytest
 import torch
 import transformers
+from models import CONFIGS, PROMPTS, K, assert_same_logits, generate, stock_model
 
 import npu_ops
 from npu_ops import ParametersInvalid, PrefixStore
 from npu_ops.backends.cpu.extension import USABLE_ISAS
 from npu_ops.bench import patched as bench
+from npu_ops.bench import plain_layer
 from npu_ops.integrations.transformers import LatentCache, attention, patch, unpatch
 
-K = 8
-SIZES = {
-    "vocab_size": 60,
-    "hidden_size": 48,
-    "intermediate_size": 32,
-    "num_hidden_layers": 3,
-    "first_k_dense_replace": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "q_lora_rank": 32,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 12,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 10,
-    "index_n_heads": 32,  # with few, ReLU leaves ties at 0, which stock breaks in no set order
-    "index_head_dim": 32,
-    "index_topk": K,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "eos_token_id": None,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "mscale_all_dim": 1.0, "mscale": 1.0, "rope_theta": 1e4}
-CONFIGS = {
-    "deepseek": lambda: transformers.DeepseekV32Config(**SIZES, rope_parameters=dict(YARN)),
-    "glm": lambda: transformers.GlmMoeDsaConfig(**SIZES, indexer_types=["full", "shared", "full"]),
-}
-PROMPTS = torch.randint(1, 60, (2, 23), generator=torch.Generator().manual_seed(0))
 each_family = pytest.mark.parametrize("family", CONFIGS)
-
-
-def stock_model(family="deepseek", seed=0):
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
-    for name, parameter in model.requires_grad_(False).named_parameters():
-        if "norm" in name:
-            parameter += torch.randn_like(parameter) / 4
-    return model.eval()
 
 
 def pair(family="deepseek", **options):
     return stock_model(family), patch(stock_model(family), **options)
-
-
-def generate(model, ids, **options):
-    return model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=10, **options)
-
-
-def assert_same_logits(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
 @pytest.fixture
@@ -246,14 +204,24 @@ def test_what_cannot_work_is_named():
             call()
 
 
-@torch.no_grad()
-def test_the_benchmarks_gather_step_is_the_stock_step():
-    model = bench.one_layer(hidden_size=32, q_lora_rank=16, index_topk=K)
-    module, inputs, cache = (
-        model.layers[0].self_attn,
-        bench.inputs_at(model, 20, 1),
-        bench._stock_cache(model, 20),
+def test_quantised_index_keys_take_the_hadamard_transform():
+    """It spreads an outlier channel, which would otherwise take all of a key's precision."""
+    signs = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
+    exact, stored = (
+        patch(stock_model(), index_dtype=dtype)(PROMPTS).cache.pool.read()
+        for dtype in (None, torch.int8)
     )
-    expected = module(*inputs, cache=cache)[0]
-    cache.crop(-1)
-    torch.testing.assert_close(bench.gather_step(module, *inputs, cache), expected)
+    scale = stored["index_scale.0"][..., None]
+    error = stored["index_key.0"] * scale - exact["index_key.0"] @ signs / 32**0.5
+    assert (error.abs() <= 0.501 * scale).all()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("product", [None, torch.float32, torch.int8], ids=str)
+def test_the_benchmarks_baseline_is_the_stock_step(product):
+    model = bench.one_layer(hidden_size=32, q_lora_rank=16, index_topk=K)
+    history = bench.random_history(21, None if product is None else torch.int8)
+    module, (hidden, rope, mask) = model.layers[0].self_attn, bench.inputs_at(model, 20, 1)
+    expected = module(hidden, rope, mask, cache=bench.stock_cache(model, history))[0]
+    actual = plain_layer.step(module, hidden, rope, history, product or torch.float32, 6)
+    torch.testing.assert_close(actual, expected)

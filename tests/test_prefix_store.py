@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -105,6 +107,58 @@ def test_a_damaged_page_is_a_miss_until_it_is_put_again(tmp_path, damage):
     assert put(store, A) == restored(store, A) == 12
 
 
+def test_put_mends_every_damaged_page(tmp_path):
+    put(store := PrefixStore(tmp_path, "model", max_bytes=1 << 20), A)
+    first, second, third = pages_in(tmp_path)
+    first.write_bytes(third.read_bytes())
+    second.write_bytes(second.read_bytes()[:-1] + b"\1")
+    third.write_bytes(b"")
+    assert put(store, A) == restored(store, A) == 12
+
+
+@pytest.mark.parametrize("room", [None, 1000, 1], ids=["no limit", "roomy", "full"])
+def test_the_work_of_a_put_does_not_grow_with_the_store(tmp_path, monkeypatch, room):
+    calls, counts = [], []
+
+    def counted(real, path, *rest, **options):
+        calls.append((real.__name__, str(path)))
+        return real(path, *rest, **options)
+
+    for pages in (10, 300):
+        put(PrefixStore(folder := tmp_path / str(pages), "model"), [7] * 4 * pages)
+        size = sum(path.stat().st_size for path in pages_in(folder))
+        store = PrefixStore(folder, "model", max_bytes=room and room * size)
+        with monkeypatch.context() as patched:
+            for name in ("stat", "scandir", "listdir"):
+                patched.setattr(os, name, partial(counted, getattr(os, name)))
+            assert put(store, A) == 12
+        assert not {("scandir", str(folder)), ("listdir", str(folder))} & set(calls)
+        assert len(pages_in(folder)) == pages + 3 * (room != 1)
+        counts.append(len(calls) - sum(counts))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(
+    "event", ["index damaged", "index deleted", "pages added", "pages deleted"]
+)
+def test_the_limit_holds_whatever_else_changes_the_directory(tmp_path, event):
+    put(PrefixStore(other := tmp_path / "other", "model"), B)
+    page, folder = pages_in(other)[0].stat().st_size, tmp_path / "store"
+    put(store := PrefixStore(folder, "model", max_bytes=4 * page), A)
+    if event == "index damaged":
+        (folder / ".npu_ops-index").write_bytes(b"junk" * 1000)
+    elif event == "index deleted":
+        (folder / ".npu_ops-index").unlink()
+    elif event == "pages added":
+        for path in pages_in(other):
+            path.rename(folder / path.name)
+    else:
+        for path in pages_in(folder)[:2]:
+            path.unlink()
+    assert put(store, C) == restored(store, C) == 12
+    assert len(pages_in(folder)) == 4
+
+
 def test_a_killed_writers_draft_is_cleared(tmp_path):
     (draft := tmp_path / ".npu_ops-put-123").mkdir()
     (draft / "draft").write_bytes(b"half a page")
@@ -158,4 +212,4 @@ def test_two_processes_put_restore_and_evict_at_once(tmp_path):
     hits = [child.communicate()[0] for child in children]
     assert [child.returncode for child in children] == [0, 0]
     assert all(0 < int(each) < 200 * 16 for each in hits)
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 6000
+    assert sum(path.stat().st_size for path in pages_in(tmp_path)) <= 6000

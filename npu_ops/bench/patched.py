@@ -1,4 +1,4 @@
-"""One attention layer of transformers' DeepSeek-V3.2: patched, stock, and by a plain gather."""
+"""One attention layer of transformers' DeepSeek-V3.2: patched, in plain PyTorch, and stock."""
 
 import copy
 import importlib.util
@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import npu_ops
+from npu_ops.bench import plain_layer
+from npu_ops.bench.plain_layer import History
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.timing import Work, best_times, peak_bytes
 
-_CONTEXT, _PROMPT = 32768, 8192
+_CONTEXTS, _PROMPT = (32768, 131072), 8192
+_CHUNKS = 1024, 4096
 
 
 def one_layer(**sizes: int) -> Any:
@@ -32,62 +36,73 @@ def inputs_at(model: Any, first: int, tokens: int) -> tuple[Tensor, Any, Tensor]
     return hidden, rope, torch.arange(first + tokens + 1)[None]
 
 
-def gather_step(module: Any, hidden: Tensor, rope: Any, mask: Tensor, cache: Any) -> Tensor:
-    """The stock indexer and cache, then absorbed MLA on the selected latents."""
-    from transformers.models.deepseek_v32 import modeling_deepseek_v32 as stock
-
-    nope, latent = module.qk_nope_head_dim, module.kv_lora_rank
-    compressed_query = module.q_a_layernorm(module.q_a_proj(hidden))
-    query = module.q_b_proj(compressed_query).view(1, module.num_heads, 1, -1)
-    new = module.kv_a_proj_with_mqa(hidden)[None]
-    turned = stock.apply_rotary_pos_emb_interleave(query[..., nope:], new[..., latent:], *rope)
-    cached = cache.update(module.kv_a_layernorm(new[..., :latent]), turned[1], 0)
-    chosen = module.indexer(hidden, compressed_query, rope, mask, cache=cache).flatten()
-    latents, ropes = (each[0, 0].index_select(0, chosen) for each in cached)
-    up = module.kv_b_proj.weight.view(module.num_heads, -1, latent)
-    absorbed = (query[0, ..., :nope] @ up[:, :nope])[:, 0]
-    weights = ((absorbed @ latents.T + turned[0][0, :, 0] @ ropes.T) * module.scaling).softmax(-1)
-    out: Tensor = module.o_proj(((weights @ latents)[:, None] @ up[:, nope:].mT).view(1, 1, -1))
-    return out
+def random_history(tokens: int, index_dtype: torch.dtype | None) -> History:
+    latents, ropes, keys = (torch.randn(tokens, width) for width in (512, 64, 128))
+    if index_dtype is None:
+        return History(latents, ropes, keys, None)
+    return History(latents, ropes, *npu_ops.npu_dynamic_quant(keys, dst_type=index_dtype))
 
 
-def _stock_cache(model: Any, tokens: int) -> Any:
+def _float_keys(history: History) -> Tensor:
+    keys, scales = history.index_keys, history.index_scales
+    return keys if scales is None else keys * scales[:, None]
+
+
+def stock_cache(model: Any, history: History) -> Any:
+    """All but the history's last token, as in `_latent_cache`."""
     import transformers
 
-    config, cache = model.config, transformers.DynamicCache(config=model.config)
-    widths = config.kv_lora_rank, config.qk_rope_head_dim
-    cache.update(torch.randn(1, 1, tokens, widths[0]), torch.randn(1, 1, tokens, widths[1]), 0)
-    keys, mask = torch.randn(1, tokens, config.index_head_dim), torch.arange(tokens + 1)[None]
+    cache, tokens = transformers.DynamicCache(config=model.config), len(history.latents) - 1
+    cache.update(history.latents[None, None, :-1], history.ropes[None, None, :-1], 0)
+    keys, mask = _float_keys(history)[None, :-1].clone(), torch.arange(tokens + 1)[None]
     cache.update_compressed_states(keys, 0, mask, tokens)
     return cache
 
 
-def _decode(stock: Any, patched: Any, seconds: float) -> Iterator[Result]:
+def _latent_cache(model: Any, history: History) -> Any:
     from npu_ops.integrations.transformers import LatentCache
 
-    ours, theirs = LatentCache(patched), _stock_cache(stock, _CONTEXT)
-    ours.pool.append(
-        {
-            "latent.0": torch.randn(_CONTEXT, 1, 512),
-            "rope.0": torch.randn(_CONTEXT, 1, 64),
-            "index_key.0": torch.randint(-127, 128, (_CONTEXT, 1, 128), dtype=torch.int8),
-            "index_scale.0": torch.rand(_CONTEXT, 1),
-        }
-    )
-    inputs, module = inputs_at(stock, _CONTEXT, 1), stock.layers[0].self_attn
+    cache, names = LatentCache(model), ("latent.0", "rope.0", "index_key.0", "index_scale.0")
+    rows = zip(names, history, strict=True)
+    cache.pool.append({name: each[:-1, None] for name, each in rows if each is not None})
+    return cache
 
-    def taken_back(step: Any, cache: Any) -> Work:
-        return lambda: (step(*inputs, cache=cache), cache.crop(-1))
 
-    works = {
-        "ours": taken_back(patched.layers[0].self_attn, ours),
-        "stock": taken_back(module, theirs),
-        "plain gather": taken_back(partial(gather_step, module), theirs),
+def _decode(
+    stock: Any, tokens: int, index_dtype: torch.dtype | None, seconds: float
+) -> Iterator[Result]:
+    from npu_ops.integrations.transformers import patch
+
+    patched = patch(copy.deepcopy(stock), index_dtype=index_dtype)
+    history, inputs = random_history(tokens + 1, index_dtype), inputs_at(stock, tokens, 1)
+
+    def taken_back(model: Any, cache: Any) -> Work:
+        return lambda: (model.layers[0].self_attn(*inputs, cache=cache), cache.crop(-1))
+
+    floats = history._replace(index_keys=_float_keys(history), index_scales=None)
+    methods = {"float32 keys": (floats, torch.float32)}
+    if index_dtype is not None:
+        methods |= {"int8 keys": (history, torch.float32), "_int_mm": (history, torch.int8)}
+    step = partial(plain_layer.step, stock.layers[0].self_attn, *inputs[:2])
+    baselines: dict[str, Work] = {
+        f"plain PyTorch, {name}, chunks of {chunk}": partial(step, *method, chunk)
+        for name, method in methods.items()
+        for chunk in _CHUNKS
     }
-    times = best_times(works, seconds)
-    for peer, target in (("stock", 100), ("plain gather", 4)):
-        figure = Figure("speedup", times[peer] / times["ours"], target)
-        yield Result("a decode step at 32K, int8 index", [figure], times["ours"], peer, times[peer])
+    heat = best_times(baselines, seconds=0)
+    works = {name: baselines[name] for name in sorted(heat, key=heat.__getitem__)[:2]}
+    ours = taken_back(patched, _latent_cache(patched, history))
+    times = best_times({"ours": ours, **works}, seconds)
+    baseline = min(works, key=times.__getitem__)
+    work = f"a decode step at {tokens >> 10}K, {'int8' if index_dtype else 'float32'} index"
+    figure = Figure("speedup", times[baseline] / times["ours"], 1)
+    yield Result(work, [figure], times["ours"], baseline, times[baseline])
+
+    if index_dtype is not None and tokens == _CONTEXTS[0]:
+        works = {"ours": ours, "stock": taken_back(stock, stock_cache(stock, history))}
+        times = best_times(works, seconds)
+        figure = Figure("speedup", times["stock"] / times["ours"])
+        yield Result(work, [figure], times["ours"], "stock transformers", times["stock"])
 
 
 def _overlaps() -> Iterator[Result]:
@@ -113,8 +128,10 @@ def suite(seconds: float) -> Iterator[Result]:
     from npu_ops.integrations.transformers import LatentCache, patch
 
     stock = one_layer()
-    patched = patch(copy.deepcopy(stock), index_dtype=torch.int8)
-    yield from _decode(stock, patched, seconds)
+    for tokens in _CONTEXTS:
+        for index_dtype in (None, torch.int8):
+            yield from _decode(stock, tokens, index_dtype, seconds)
+    patched = patch(stock, index_dtype=torch.int8)
     inputs, module = inputs_at(stock, 0, _PROMPT), patched.layers[0].self_attn
     extra = peak_bytes(lambda: module(*inputs, cache=LatentCache(patched)))
     yield Result("a prefill of 8K tokens", [Figure("extra_mib", extra / 2**20, 1024)])

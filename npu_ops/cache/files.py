@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +13,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from npu_ops import checks
+from npu_ops.cache import drafts
 from npu_ops.cache import layout as layouts
 from npu_ops.cache.layout import Layout
 from npu_ops.cache.page_table import Held
 from npu_ops.errors import CacheFileError
 
 FORMAT, VERSION = "npu_ops.cache", 1
+PAGE_SUFFIX = ".npu_ops-page"
+SAVE_PREFIX, PUT_PREFIX = ".npu_ops-save-", ".npu_ops-put-"  # of the folders that hold drafts
 MAX_SEQ = (1 << 63) - 1
 _PIECE_BYTES = 16 << 20
 
@@ -44,15 +45,15 @@ def write(
     rows: Mapping[str, Tensor],
     *,
     sync: bool = True,
-    draft_prefix: str = ".npu_ops-save-",
+    draft_prefix: str = SAVE_PREFIX,
 ) -> None:
     """Save the live rows of `sequences`, straight from `rows`, which are [slots, ...]."""
     size = layout.page_size
-    filled = _rows_filled({seq: (x.length, list(x.pages)) for seq, x in sequences.items()}, size)
-    numbers = {page: number for number, page in enumerate(sorted(filled))}
+    in_use = sorted({page for held in sequences.values() for page in held.pages})
+    numbers = {page: number for number, page in enumerate(in_use)}
     tensors = {
         f"{index}.{numbers[first]}": rows[name][first * size : first * size + count]
-        for first, count in _pieces(filled, layout)
+        for first, count in pieces_of(sequences, layout)
         for index, name in enumerate(layout.streams)
     }
     listed = [
@@ -63,22 +64,22 @@ def write(
     checksum = _checksum(config, list(tensors), tensors.__getitem__)
     metadata = {"format": FORMAT, "version": str(VERSION), "config": config, "sha256": checksum}
     try:
-        with tempfile.TemporaryDirectory(prefix=draft_prefix, dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            save_file(tensors, draft, metadata)
-            if sync:
-                _sync(draft)
-            draft.replace(path)
-        if sync:
-            _sync(path.parent)
+        drafts.replace(path, lambda draft: save_file(tensors, draft, metadata), draft_prefix, sync)
     except (OSError, SafetensorError) as error:
-        raise CacheFileError(f"cannot save a cache to {path}: {error}") from error
+        raise failure(f"cannot save a cache to {path}", error) from error
+
+
+def failure(what: str, cause: Exception) -> CacheFileError:
+    error = CacheFileError(f"{what}: {cause}")
+    error.errno = getattr(cause, "errno", None)
+    return error
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Saved]:
-    # Not mapped: a file that shrank meanwhile would be a bus fault.
     with _reading(path):
+        path.open("rb").close()  # safetensors calls every file that it cannot open missing
+        # Not mapped: a file that shrank meanwhile would be a bus fault.
         file: Any = safe_open(path, "pt", backend="pread")
     with file:
         with _reading(path):
@@ -98,7 +99,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CacheFileError(f"cannot load {path}: {error}") from error
+        raise failure(f"cannot load {path}", error) from error
     except SafetensorError as error:
         cause = f"it is truncated, damaged or not a safetensors file ({error})"
         raise CacheFileError(f"cannot load {path}: {cause}") from error
@@ -162,10 +163,11 @@ def _rows_filled(sequences: Sequences, page_size: int) -> dict[int, int]:
     return filled
 
 
-def _pieces(filled: dict[int, int], layout: Layout) -> list[list[int]]:
+def pieces_of(sequences: Mapping[int, Held], layout: Layout) -> list[list[int]]:
     """Return [first page, rows] for each run of consecutive live rows, cut to a modest size."""
     pieces: list[list[int]] = []
     size, most = layout.page_size, _PIECE_BYTES // layout.token_bytes
+    filled = _rows_filled({seq: (x.length, list(x.pages)) for seq, x in sequences.items()}, size)
     for page, rows in sorted(filled.items()):
         if pieces and pieces[-1][0] * size + pieces[-1][1] == page * size and pieces[-1][1] < most:
             pieces[-1][1] += rows
@@ -180,11 +182,3 @@ def _checksum(config: str, names: list[str], tensor: Callable[[str], Tensor]) ->
         digest.update(name.encode())
         digest.update(tensor(name).cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

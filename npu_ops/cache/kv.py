@@ -1,4 +1,4 @@
-"""KVCache."""
+"""KVCache: one attention layer's encoded keys and values, with attention over them."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from npu_ops.cache import kv_format
 from npu_ops.cache.kv_format import SIDES
 from npu_ops.cache.layout import FilePath
 from npu_ops.cache.pool import CacheUsage, PagedCache, Ranges, as_seq
+from npu_ops.cache.undo import atomically
 from npu_ops.errors import CacheFileError
 from npu_ops.ops.kv_attend import kv_attend
 
@@ -66,7 +67,7 @@ class KVCache:
         for side, given in zip(SIDES, (key, checks.as_tensor("value", value)), strict=True):
             checks.check_tensor(side, given, shape, checks.WIDE_FLOAT_DTYPES, pool.device)
             rows[side] = form.encode(side, given, backend)
-        pool._write(seq, pool._lengthen(seq, len(key), "key"), len(key), rows)
+        atomically(pool._append, seq, len(key), rows, "key")
 
     def read(self, seq: int = 0, *, backend: str | None = None) -> tuple[Tensor, Tensor]:
         """Return the decoded keys and values, each [length, heads, head_dim]."""

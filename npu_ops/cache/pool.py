@@ -1,17 +1,20 @@
-"""PagedCache."""
+"""PagedCache: many sequences' rows on one pool of pages."""
 
+import pickle
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_ops import checks
-from npu_ops.cache import files
+from npu_ops.cache import drafts, files, pickling
 from npu_ops.cache.layout import FilePath, Layout, Streams, as_directory, as_layout, as_path
-from npu_ops.cache.page_table import PageTable
+from npu_ops.cache.page_table import Held, PageTable
 from npu_ops.cache.storage import Storage
+from npu_ops.cache.undo import UndoLog, assign, atomically
 from npu_ops.layout import is_alias
 
 Ranges = Iterable[Sequence[int]]
@@ -50,13 +53,12 @@ class PagedCache:
         device: torch.device | str = "cpu",
     ) -> None:
         self._layout: Layout = as_layout(streams, page_size)
-        device = _as_device(device)
+        devices = dict.fromkeys(self._layout.streams, _as_device(device))
         if memory_budget is not None:
             memory_budget = checks.as_size("memory_budget", memory_budget, 0, 1 << 63)
-        if spill_dir is not None and device.type != "cpu":
-            checks.refuse("spill_dir", f"None for a pool on {device}", spill_dir)
+        _check_can_spill(spill_dir, devices)
         directory = None if spill_dir is None else as_directory("spill_dir", spill_dir)
-        self._storage = Storage(self._layout, device, memory_budget, directory)
+        self._storage = Storage(self._layout, devices, memory_budget, directory)
         self._table = PageTable(self.page_size)
 
     @property
@@ -65,7 +67,8 @@ class PagedCache:
 
     @property
     def device(self) -> torch.device:
-        return self._storage.device
+        """Where the pages are; if a model spans devices, where its first layer's are."""
+        return next(iter(self._storage.devices.values()))
 
     @property
     def bytes_per_token(self) -> int:
@@ -108,18 +111,17 @@ class PagedCache:
     def append(self, rows: Mapping[str, Tensor], seq: int = 0) -> None:
         """Add tokens: `rows` has [n, ...] for every stream."""
         seq, count = as_seq(seq), self._count_rows(rows)
-        first = self._lengthen(seq, count, "rows")
-        self._write(seq, first, count, rows)
+        # Rows that come from the pool itself could be overwritten on the way.
+        own = self._storage.rows
+        rows = {name: x.clone() if is_alias(x, own[name]) else x for name, x in rows.items()}
+        atomically(self._append, seq, count, rows, "rows")
 
     def extend(self, n: int, seq: int = 0) -> Tensor:
         """Add `n` tokens for the caller to fill, and return their int64 slots.
 
         Slot s is row `s % page_size` of page `s // page_size`.
         """
-        seq, n = as_seq(seq), checks.as_size("n", n)
-        first = self._lengthen(seq, n, "n")
-        runs = list(self._table.runs(seq, first, first + n)) or [slice(0, 0)]
-        return torch.cat([torch.arange(run.start, run.stop, device=self.device) for run in runs])
+        return atomically(self._extend, as_seq(seq), checks.as_size("n", n))
 
     def read(self, seq: int = 0) -> dict[str, Tensor]:
         """Return a copy of each stream's rows, as [length, ...]."""
@@ -138,28 +140,19 @@ class PagedCache:
             if start + begin != end:
                 moves.append((start + begin, end, size))
             end += size
-        if moves:
-            self._claim(seq, moves[0][1], end)
-        step = max(1, _MOVE_BYTES // self.bytes_per_token)
-        for source, target, size in moves:
-            for done in range(0, size, step):
-                count = min(step, size - done)
-                rows = self._read(seq, source + done, source + done + count, self._layout.streams)
-                self._write(seq, target + done, count, rows)
-        self._table.truncate(seq, end)
+        atomically(self._rollback, seq, moves, end)
 
     def fork(self, seq: int = 0) -> int:
         """Return a new sequence with the same tokens. A page is copied when either writes to it."""
-        return self._table.fork(as_seq(seq))
+        return atomically(self._table.fork, as_seq(seq))
 
     def free(self, seq: int) -> None:
         """Drop a sequence. The pool keeps its pages for others."""
-        self._table.free(as_seq(seq))
+        atomically(self._table.free, as_seq(seq))
 
     def clear(self) -> None:
         """Drop every sequence, and give back all memory and disk."""
-        self._table = PageTable(self.page_size)
-        self._storage.clear()
+        atomically(self._clear)
 
     def save(self, path: FilePath) -> None:
         """Write every sequence to one file, which replaces `path` only once it is whole.
@@ -167,7 +160,10 @@ class PagedCache:
         Raises:
             CacheFileError: If it cannot be written.
         """
-        files.write(as_path("path", path), self._layout, self._table.sequences, self._storage.rows)
+        path = as_path("path", path)
+        drafts.remove_abandoned(path.parent, files.SAVE_PREFIX)
+        sequences = {seq: self._table.written(seq) for seq in self._table.sequences}
+        files.write(path, self._layout, sequences, self._storage.rows)
 
     @classmethod
     def load(
@@ -193,37 +189,102 @@ class PagedCache:
                 device=device,
             )
             pool._describe(contents)
-            pool._storage.reserve(saved.pages)
+            pool._storage.reserve([], saved.pages)
             for page in saved.pieces:
                 for name, rows in saved.read(page).items():
                     pool._storage.rows[name][page * size : page * size + len(rows)] = rows
             for seq, (length, pages) in saved.sequences.items():
-                pool._table.put(seq, length, pages)
+                pool._table.put([], seq, Held(length, array("i", pages)))
         return pool
+
+    def __getstate__(self) -> pickling.PoolState:
+        return pickling.portable(pickling.state_of(self._layout, self._table, self._storage))
+
+    def __setstate__(self, state: pickling.PoolState | dict[str, Any]) -> None:
+        state = pickling.from_attributes(state) if isinstance(state, dict) else state
+        self._layout, self._table = state.layout, state.table
+        self._storage = pickling.storage_from(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        """Copy straight to the new pool, which keeps a spilled one within its budget."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(pickling.state_of(self._layout, self._table, self._storage))
+        return twin
 
     # The rest is shared with the package's other caches, and takes checked arguments.
 
     def _describe(self, contents: dict[str, Any] | None) -> None:
         self._layout = self._layout._replace(contents=contents)
 
-    def _lengthen(self, seq: int, count: int, name: str) -> int:
+    def _place(self, devices: Mapping[str, torch.device]) -> None:
+        """Give each stream of an empty pool its own device."""
+        old, devices = self._storage, {name: _as_device(x) for name, x in devices.items()}
+        _check_can_spill(old.spill_dir, devices)
+        self._storage = Storage(self._layout, devices, old.memory_budget, old.spill_dir)
+
+    def _append(
+        self, log: UndoLog, seq: int, count: int, rows: Mapping[str, Tensor], name: str
+    ) -> None:
+        first = self._claim_next(log, seq, count, name)
+        self._write(seq, first, count, rows)
+        self._table.set_length(log, seq, first + count)
+
+    def _extend(self, log: UndoLog, seq: int, count: int) -> Tensor:
+        first = self._claim_next(log, seq, count, "n")
+        self._table.set_length(log, seq, first + count)
+        runs = list(self._table.runs(seq, first, first + count)) or [slice(0, 0)]
+        return torch.cat([torch.arange(run.start, run.stop, device=self.device) for run in runs])
+
+    def _rollback(
+        self, log: UndoLog, seq: int, moves: list[tuple[int, int, int]], end: int
+    ) -> None:
+        if moves:
+            first = moves[0][1]
+            self._claim(log, seq, first, end)
+            self._back_up(log, seq, first, end - first)
+        step = max(1, _MOVE_BYTES // self.bytes_per_token)
+        for source, target, size in moves:
+            for done in range(0, size, step):
+                count = min(step, size - done)
+                rows = self._read(seq, source + done, source + done + count, self._layout.streams)
+                self._write(seq, target + done, count, rows)
+        self._table.set_length(log, seq, end)
+
+    def _back_up(self, log: UndoLog, seq: int, first: int, size: int) -> None:
+        """Keep rows that are about to be overwritten; on disk, if they are many and it may."""
+        streams, storage = self._layout.streams, self._storage
+        if storage.spill_dir is None or size * self.bytes_per_token <= _MOVE_BYTES:
+            saved = self._read(seq, first, first + size, streams)
+        else:
+            scratch = Storage(self._layout, storage.devices, 0, storage.spill_dir)
+            scratch.reserve([], -(-size // self.page_size))
+            saved = {name: rows[:size] for name, rows in scratch.rows.items()}
+            runs = list(self._table.runs(seq, first, first + size))
+            for name, rows in saved.items():
+                torch.cat([storage.rows[name][run] for run in runs], out=rows)
+        log.append(lambda: self._write(seq, first, size, saved))
+
+    def _clear(self, log: UndoLog) -> None:
+        assign(log, self, "_table", PageTable(self.page_size))
+        self._storage.clear(log)
+
+    def _claim_next(self, log: UndoLog, seq: int, count: int, name: str) -> int:
+        """Make room for more tokens, unseen until the length is set, and return the first."""
         first = self._table.of(seq).length
         checks.check_size(name, count, 0, checks.MAX_KEYS - first, "more tokens")
-        self._claim(seq, first, first + count)
+        self._claim(log, seq, first, first + count)
         return first
 
-    def _claim(self, seq: int, first: int, end: int) -> None:
-        self._storage.reserve(self._table.capacity_to_claim(seq, first, end))
-        for shared, own in self._table.claim(seq, first, end):
+    def _claim(self, log: UndoLog, seq: int, first: int, end: int) -> None:
+        self._storage.reserve(log, self._table.capacity_to_claim(seq, first, end))
+        for shared, own in self._table.claim(log, seq, first, end):
             for pages in self._storage.pages.values():
                 pages[own] = pages[shared]
 
     def _write(self, seq: int, first: int, count: int, rows: Mapping[str, Tensor]) -> None:
         runs = list(self._table.runs(seq, first, first + count))
         for name, given in rows.items():
-            stored = self._storage.rows[name]
-            # Rows that come from the pool itself could be overwritten on the way.
-            given = given.detach().clone() if is_alias(given, stored) else given.detach()
+            stored, given = self._storage.rows[name], given.detach()
             parts = (
                 given.split([run.stop - run.start for run in runs]) if len(runs) > 1 else [given]
             )
@@ -246,7 +307,9 @@ class PagedCache:
             if count is None:
                 checks.check_rank(label, given, 1 + len(shape), f"[n, *{list(shape)}]")
                 count = len(given)
-            checks.check_tensor(label, given, (count, *shape), (dtype,), self.device)
+            checks.check_tensor(
+                label, given, (count, *shape), (dtype,), self._storage.devices[name]
+            )
         return count or 0
 
     def _tensor(self, numbers: "array[int]") -> Tensor:
@@ -255,6 +318,16 @@ class PagedCache:
         return torch.frombuffer(numbers, dtype=torch.int32).to(
             self.device, copy=True, non_blocking=True
         )
+
+
+# torch would send tensors as shared memory, which takes a descriptor each and needs a live sender.
+ForkingPickler.register(PagedCache, lambda pool: (pickle.loads, (pickle.dumps(pool),)))
+
+
+def _check_can_spill(spill_dir: FilePath | None, devices: Mapping[str, torch.device]) -> None:
+    for device in devices.values():
+        if spill_dir is not None and device.type != "cpu":
+            checks.refuse("spill_dir", f"None for a pool on {device}", spill_dir)
 
 
 def as_seq(seq: object) -> int:

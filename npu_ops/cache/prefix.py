@@ -1,10 +1,9 @@
-"""PrefixStore."""
+"""PrefixStore: prompts' pages on disk, found again by their tokens."""
 
 import fcntl
 import hashlib
 import json
 import os
-import shutil
 import time
 import warnings
 from array import array
@@ -21,10 +20,9 @@ from npu_ops.cache import files
 from npu_ops.cache.layout import FilePath, Layout, as_directory
 from npu_ops.cache.page_table import Held
 from npu_ops.cache.pool import PagedCache, as_seq
+from npu_ops.cache.undo import UndoLog, atomically
 from npu_ops.checks import Integers
 from npu_ops.errors import CacheFileError
-
-_SUFFIX, _DRAFT_PREFIX = ".npu_ops-page", ".npu_ops-put-"
 
 
 class OnPool(Protocol):
@@ -61,33 +59,46 @@ class PrefixStore:
             checks.refuse(
                 "tokens", f"at most the {pool.length(seq)} that seq {seq} holds", len(ids)
             )
+        from npu_ops.cache import prefix_index  # here, since a Python may be built without SQLite
+
+        seen: list[Path] = []
         stored: list[Path] = []
         with self._locked():
+            changed = self._directory.stat().st_mtime_ns
             try:
-                self._write_pages(ids, pool, seq, stored)
+                total = 0
+                for path in self._store_pages(ids, pool, seq):
+                    seen.append(path)
+                    total += path.stat().st_size
+                    if self._max_bytes is not None and total > self._max_bytes:
+                        break
+                    stored.append(path)
             finally:
                 _mark_used(stored)
-                self._evict(stored)
+                prefix_index.update(self._directory, changed, seen, stored, self._max_bytes)
         return len(stored) * pool.page_size
 
     def restore(self, tokens: Integers, cache: PagedCache | OnPool, seq: int = 0) -> int:
         """Fill the empty `seq` with the longest stored start of `tokens`, and return its length.
 
-        That is a whole number of pages. A damaged page ends it, with a warning, and is deleted.
+        That is a whole number of pages. A page that is damaged or cannot be opened ends it, with a
+        warning, and a damaged one is deleted.
         """
         pool, seq, ids = _pool_of(cache), as_seq(seq), _as_tokens(tokens)
         if pool.length(seq):
             checks.refuse("seq", "an empty sequence", f"{seq}, of {pool.length(seq)} tokens")
+        return atomically(self._restore, ids, pool, seq)
+
+    def _restore(self, log: UndoLog, ids: Tensor, pool: PagedCache, seq: int) -> int:
         restored: list[Path] = []
-        try:
-            for path, layout in self._pages(ids, pool._layout):
-                if (rows := _read_page(path, layout)) is None:
-                    break
-                pool.append({name: each.to(pool.device) for name, each in rows.items()}, seq)
-                restored.append(path)
-        except BaseException:
-            pool.free(seq)
-            raise
+        for path, layout in self._pages(ids, pool._layout):
+            try:
+                rows = _read_page(path, layout)
+            except CacheFileError as error:
+                _give_up_on(path, error)
+                break
+            pool._append(log, seq, pool.page_size, rows, "tokens")
+            restored.append(path)
         _mark_used(restored)
         return pool.length(seq)
 
@@ -99,40 +110,21 @@ class PrefixStore:
             digest.update(numbers[end - size : end].astype("<i8").tobytes())
             key = digest.hexdigest()
             yield (
-                self._directory / (key + _SUFFIX),
+                self._directory / (key + files.PAGE_SUFFIX),
                 layout._replace(contents={"kind": "prefix", "key": key}),
             )
 
-    def _write_pages(self, ids: Tensor, pool: PagedCache, seq: int, stored: list[Path]) -> None:
-        total, pages = 0, pool._table.of(seq).pages
+    def _store_pages(self, ids: Tensor, pool: PagedCache, seq: int) -> Iterator[Path]:
+        """Yield each page's file, once it is known to be whole."""
+        pages, rows = pool._table.of(seq).pages, pool._storage.rows
         for page, (path, layout) in zip(pages, self._pages(ids, pool._layout), strict=False):
-            if not path.exists():
+            try:
+                _read_page(path, layout)
+            except CacheFileError:
                 held = {0: Held(pool.page_size, array("i", [page]))}
                 # Not synced: a page that a power cut tears fails its checksum, and is a miss.
-                files.write(
-                    path, layout, held, pool._storage.rows, sync=False, draft_prefix=_DRAFT_PREFIX
-                )
-            with suppress(FileNotFoundError):
-                total += path.stat().st_size
-            if self._max_bytes is not None and total > self._max_bytes:
-                return
-            stored.append(path)
-
-    def _evict(self, spared: list[Path]) -> None:
-        for draft in self._directory.glob(_DRAFT_PREFIX + "*"):
-            shutil.rmtree(draft, ignore_errors=True)  # left by a killed writer
-        if self._max_bytes is None:
-            return
-        pages, kept = [], set(spared)
-        for path in self._directory.glob("*" + _SUFFIX):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                pages.append((path in kept, status.st_mtime_ns, status.st_size, path))
-        excess = sum(page[2] for page in pages) - self._max_bytes
-        for _, _, size, path in sorted(pages):
-            if excess > 0:
-                path.unlink(missing_ok=True)
-                excess -= size
+                files.write(path, layout, held, rows, sync=False, draft_prefix=files.PUT_PREFIX)
+            yield path
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -141,27 +133,32 @@ class PrefixStore:
             self._directory.mkdir(parents=True, exist_ok=True)
             with (self._directory / ".npu_ops-lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                yield
+                try:
+                    yield
+                finally:
+                    fcntl.flock(lock, fcntl.LOCK_UN)  # a process forked meanwhile has it open too
         except CacheFileError:
             raise
         except OSError as error:
-            raise CacheFileError(f"cannot store a prefix in {self._directory}: {error}") from error
+            raise files.failure(f"cannot store a prefix in {self._directory}", error) from error
 
 
-def _read_page(path: Path, layout: Layout) -> dict[str, Tensor] | None:
-    try:
-        with files.opened(path) as saved:
-            if (saved.layout, saved.sequences) == (layout, {0: (layout.page_size, [0])}):
-                return saved.read(0)
-            cause = f"{path} holds another page"
-    except CacheFileError as error:
-        if isinstance(error.__cause__, FileNotFoundError):
-            return None
-        cause = str(error)
-    warnings.warn(f"npu_ops drops a stored page: {cause}", stacklevel=3)
+def _read_page(path: Path, layout: Layout) -> dict[str, Tensor]:
+    with files.opened(path) as saved:
+        if (saved.layout, saved.sequences) != (layout, {0: (layout.page_size, [0])}):
+            raise CacheFileError(f"{path} holds another page")
+        return saved.read(0)
+
+
+def _give_up_on(path: Path, error: CacheFileError) -> None:
+    if isinstance(error.__cause__, FileNotFoundError):
+        return
+    if error.errno is not None:  # the system's refusal says nothing about the contents
+        warnings.warn(f"npu_ops skips a stored page: {error}", stacklevel=5)
+        return
+    warnings.warn(f"npu_ops drops a stored page: {error}", stacklevel=5)
     with suppress(OSError):
         path.unlink()
-    return None
 
 
 def _mark_used(pages: list[Path]) -> None:

@@ -2,65 +2,72 @@
 
 import mmap
 import os
-import tempfile
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_ops.cache.layout import Layout, Stream
+from npu_ops.cache.spill import SpillFile, rows_over
+from npu_ops.cache.undo import UndoLog, assign
 from npu_ops.errors import CacheFileError, CacheFull
+
+# A spill file leaves holes for this much growth. Only past that is it copied to a larger one.
+_SPILL_GROWTH, _LEAST_SPILL_BYTES = 64, 4 << 30
+
+
+class _Room(NamedTuple):
+    """Replaced as a whole, so that its parts always agree."""
+
+    capacity: int  # in pages
+    rows: dict[str, Tensor]  # for each stream, [slots, ...]
+    pages: dict[str, Tensor]  # the same memory, as [pages, page_size, ...]
+    file: SpillFile | None
 
 
 class _SpillFile:
-    """Readable by its owner alone, and nameless, so that it goes when the process does."""
-
-    def __init__(self, directory: Path) -> None:
-        with tempfile.TemporaryFile(dir=directory) as file:
-            self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def mapped(self, size: int) -> mmap.mmap:
-        # Writing to a hole on a full disk would be a bus fault, so every block is taken now.
-        os.posix_fallocate(self._descriptor, 0, size)
-        return mmap.mmap(self._descriptor, size)
-
-    def shorten(self, size: int) -> None:
-        os.ftruncate(self._descriptor, size)
+    """Named by old pickles of spilled caches. Their descriptor numbers must never be used."""
 
 
 class Storage:
     def __init__(
         self,
         layout: Layout,
-        device: torch.device,
+        devices: Mapping[str, torch.device],
         memory_budget: int | None,
         spill_dir: Path | None,
     ) -> None:
-        self.layout, self.device = layout, device
+        self.layout, self.devices = layout, devices
         self.memory_budget, self.spill_dir = memory_budget, spill_dir
         self._page_bytes = layout.page_bytes
-        self.clear()
+        self._room = self._in_memory(0)
+
+    @property
+    def capacity(self) -> int:
+        return self._room.capacity
 
     @property
     def spilled(self) -> bool:
-        return bool(self._files)
+        return self._room.file is not None
 
-    @torch.inference_mode(False)  # or the pool could change only within that mode
-    def clear(self) -> None:
-        self._files: dict[str, _SpillFile] = {}
-        self.capacity = 0  # in pages
-        # For each stream, [slots, ...]; and the same as [pages, page_size, ...].
-        self.rows = {name: self._empty(stream, 0) for name, stream in self.layout.streams.items()}
-        self.pages = self._paged(self.rows, 0)
+    @property
+    def rows(self) -> dict[str, Tensor]:
+        return self._own_room().rows
 
-    def reserve(self, pages: int) -> None:
-        """Have at least this many pages, or raise with nothing changed."""
-        if pages <= self.capacity:
+    @property
+    def pages(self) -> dict[str, Tensor]:
+        return self._own_room().pages
+
+    def clear(self, log: UndoLog) -> None:
+        assign(log, self, "_room", self._in_memory(0))
+
+    def reserve(self, log: UndoLog, pages: int) -> None:
+        """Have at least this many pages."""
+        if pages <= self._own_room().capacity:
             return
         budget = self.memory_budget
         if budget is None or pages * self._page_bytes <= budget:
@@ -68,82 +75,90 @@ class Storage:
             # Never stop above half of the budget: the next move would hold more than all of it.
             if budget is not None and 2 * roomy * self._page_bytes > budget:
                 roomy = budget // self._page_bytes
-            _first_that_fits(self._grow_in_memory, roomy, pages)
+            # Not logged, since the old memory must go at once for the budget to hold.
+            self._room = _first_that_fits(self._grown_in_memory, [roomy, pages])
         elif self.spill_dir is not None:
-            _first_that_fits(self._grow_on_disk, max(pages, self.capacity * 5 // 4), pages)
+            roomy = max(pages, self.capacity * 5 // 4)
+            grown = _first_that_fits(partial(self._grown_on_disk, log), [roomy, pages])
+            assign(log, self, "_room", grown)
         else:
             raise CacheFull(
                 f"the cache needs {pages * self._page_bytes} bytes, its memory_budget is {budget}, "
                 "and it has no spill_dir"
             )
 
-    def _grow_in_memory(self, pages: int) -> None:
-        try:
-            rows = {
-                name: self._empty(stream, pages) for name, stream in self.layout.streams.items()
-            }
-        except (OSError, torch.OutOfMemoryError) as error:
-            size = pages * self._page_bytes
-            raise CacheFull(
-                f"no room for a cache of {size} bytes on {self.device}: {error}"
-            ) from None
-        self._move_to(rows, pages, copy=True)
+    def _own_room(self) -> _Room:
+        room = self._room
+        if room.file is not None and room.file.process != os.getpid():
+            raise CacheFileError(
+                f"this cache was spilled by process {room.file.process}, which may still write to "
+                "it. A forked process needs a copy: send one through a queue, or save and load it"
+            )
+        return room
 
-    def _grow_on_disk(self, pages: int) -> None:
-        assert self.spill_dir is not None
-        streams, size = self.layout.streams, self.layout.page_size
-        files = self._files
+    def _grown_in_memory(self, pages: int) -> _Room:
         try:
-            files = files or {name: _SpillFile(self.spill_dir) for name in streams}
-            rows = {
-                name: _over(files[name].mapped(pages * size * stream.row_bytes), stream)
-                for name, stream in streams.items()
-            }
+            return self._moved_to(self._in_memory(pages))
+        except (OSError, torch.OutOfMemoryError) as error:
+            size, where = pages * self._page_bytes, sorted(set(map(str, self.devices.values())))
+            raise CacheFull(
+                f"no room for a cache of {size} bytes on {', '.join(where)}: {error}"
+            ) from None
+
+    def _grown_on_disk(self, log: UndoLog, pages: int) -> _Room:
+        file, size = self._room.file, self.layout.page_size
+        first = self.capacity * size
+        try:
+            if file is None or pages * size > file.most_slots:
+                file, first = self._new_file(pages), 0
+            log.append(partial(file.release, first))
+            room = self._room_of(file.allocate(first, pages * size), pages, file)
         except OSError as error:
-            for name, file in files.items():  # new ones too: the traceback keeps them open
-                file.shorten(self.rows[name].nbytes if self.spilled else 0)
+            if file is not None:
+                file.release(first)
             cause = f"cannot spill {pages * self._page_bytes} bytes ({error.strerror})"
             raise CacheFileError(error.errno, cause, str(self.spill_dir)) from None
-        self._move_to(rows, pages, copy=not self.spilled)
-        self._files = files
+        return room if first else self._moved_to(room)
 
-    def _move_to(self, rows: dict[str, Tensor], pages: int, copy: bool) -> None:
-        if copy:
-            for name, old in self.rows.items():
-                rows[name][: len(old)] = old
-        self.rows, self.pages, self.capacity = rows, self._paged(rows, pages), pages
+    def _new_file(self, pages: int) -> SpillFile:
+        assert self.spill_dir is not None
+        streams, size = self.layout.streams, self.layout.page_size
+        roomy = max(pages * _SPILL_GROWTH, _LEAST_SPILL_BYTES // self._page_bytes)
+        with suppress(OSError):  # a limit on file sizes or on address space counts the holes
+            return SpillFile(self.spill_dir, streams, roomy * size)
+        return SpillFile(self.spill_dir, streams, pages * size)
 
-    def _paged(self, rows: dict[str, Tensor], pages: int) -> dict[str, Tensor]:
+    def _moved_to(self, room: _Room) -> _Room:
+        for name, old in self.rows.items():
+            room.rows[name][: len(old)] = old
+        return room
+
+    @torch.inference_mode(False)  # or the pool could change only within that mode
+    def _in_memory(self, pages: int) -> _Room:
+        slots, streams = pages * self.layout.page_size, self.layout.streams.items()
+        rows = {name: _empty(stream, slots, self.devices[name]) for name, stream in streams}
+        return self._room_of(rows, pages, None)
+
+    def _room_of(self, rows: dict[str, Tensor], pages: int, file: SpillFile | None) -> _Room:
         size = self.layout.page_size
-        return {name: each.view(pages, size, *each.shape[1:]) for name, each in rows.items()}
-
-    def _empty(self, stream: Stream, pages: int) -> Tensor:
-        slots = pages * self.layout.page_size
-        if self.device.type != "cpu" or not slots:
-            return torch.empty(slots, *stream.shape, dtype=stream.dtype, device=self.device)
-        # A mapping costs nothing until it is written, and goes back to the system when dropped.
-        memory = mmap.mmap(-1, slots * stream.row_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(OSError):  # a kernel may have none
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return _over(memory, stream)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Storage":
-        twin = Storage(self.layout, self.device, self.memory_budget, self.spill_dir)
-        twin.reserve(self.capacity)
-        for name, rows in self.rows.items():
-            twin.rows[name][: len(rows)] = rows
-        return twin
+        paged = {name: each.view(pages, size, *each.shape[1:]) for name, each in rows.items()}
+        return _Room(pages, rows, paged, file)
 
 
-def _over(memory: mmap.mmap, stream: Stream) -> Tensor:
-    return torch.frombuffer(memory, dtype=stream.dtype).view(-1, *stream.shape)
+def _empty(stream: Stream, slots: int, device: torch.device) -> Tensor:
+    if device.type != "cpu" or not slots:
+        return torch.empty(slots, *stream.shape, dtype=stream.dtype, device=device)
+    # A mapping costs nothing until it is written, and goes back to the system when dropped.
+    memory = mmap.mmap(-1, slots * stream.row_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a kernel may have none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return rows_over(memory, stream)
 
 
 @torch.inference_mode(False)
-def _first_that_fits(grow: Callable[[int], None], roomy: int, needed: int) -> None:
-    try:
-        grow(roomy)
-    except (CacheFull, CacheFileError):
-        if roomy == needed:
-            raise
-        grow(needed)
+def _first_that_fits(grown: Callable[[int], _Room], sizes: Iterable[int]) -> _Room:
+    *larger, least = dict.fromkeys(sizes)
+    for pages in larger:
+        with suppress(CacheFull, CacheFileError):
+            return grown(pages)
+    return grown(least)

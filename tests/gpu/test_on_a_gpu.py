@@ -1,5 +1,6 @@
 """What only a real GPU can show. The ordinary tests run on it too, through their fixtures."""
 
+import pickle
 from functools import partial
 
 import pytest
@@ -196,3 +197,31 @@ def test_a_patched_model(family, index_dtype):
         stock = test_patch.patch(stock.cpu(), index_dtype=index_dtype)
     expected = test_patch.generate(stock, ids.to(stock.device), num_beams=2)
     assert torch.equal(test_patch.generate(ours, ids, num_beams=2).cpu(), expected.cpu())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+@pytest.mark.parametrize("second", ["cpu", "offloaded"])
+def test_a_patched_model_that_spans_devices(tmp_path, family, second):
+    import accelerate
+    from models import PROMPTS, generate, stock_model
+
+    from npu_ops.integrations.transformers import LatentCache, patch
+
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0)
+    places |= {"model.layers.0": 0, "model.layers.1": "cpu", "model.layers.2": 0}
+    main_device = "cpu" if second == "cpu" else None  # else the CPU only stores the layer
+    model = accelerate.dispatch_model(stock_model(family), places, main_device=main_device)
+    ids, store = PROMPTS.cuda(), npu_ops.PrefixStore(tmp_path, "")
+    ids[1, :3] = 0
+    expected = generate(model, ids, num_beams=2), generate(model, ids[:1])
+    assert torch.equal(generate(patch(model), ids, num_beams=2), expected[0])
+
+    first, resumed = (LatentCache(model, page_size=4) for _ in range(2))
+    model(ids[:1], cache=first)
+    devices = [first.pool.pages(f"latent.{layer}").device.type for layer in range(3)]
+    assert devices == ["cuda", "cpu" if second == "cpu" else "cuda", "cuda"]
+    assert store.put(ids[0], first) == store.restore(ids[0], resumed) == 20
+    assert torch.equal(
+        generate(model, ids[:1], cache=pickle.loads(pickle.dumps(resumed))), expected[1]
+    )

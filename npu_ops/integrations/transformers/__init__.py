@@ -1,7 +1,17 @@
 """npu_ops in transformers' models."""
 
-from npu_ops.integrations.transformers.latent_cache import LatentCache
-from npu_ops.integrations.transformers.model_cache import ModelCache
-from npu_ops.integrations.transformers.patching import patch, unpatch
+from npu_ops.errors import ParametersInvalid
+from npu_ops.integrations.transformers.releases import check_release
+
+try:
+    from npu_ops.integrations.transformers.latent_cache import LatentCache
+    from npu_ops.integrations.transformers.model_cache import ModelCache
+    from npu_ops.integrations.transformers.patching import patch, unpatch
+except ImportError as error:
+    try:
+        check_release()
+    except ParametersInvalid as cause:
+        raise ImportError(str(cause)) from error
+    raise
 
 __all__ = ["LatentCache", "ModelCache", "patch", "unpatch"]

@@ -1,17 +1,23 @@
-"""A layer's attention on our ops: select from the index keys, then absorbed MLA on the latents."""
+"""A layer's attention on our ops: cache the new latents, and attend to the selected ones."""
 
+import warnings
+from functools import cache as once
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb_interleave
 
 import npu_ops
 from npu_ops import checks
+from npu_ops.integrations.transformers import attachments, forwards, indexer
 from npu_ops.integrations.transformers.families import Family
 from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPages, Pass
 
 _ITEMS_AT_ONCE = 1 << 24  # a prompt goes through in pieces whose widest tensor is this large
+# transformers' own attention functions, which all compute the softmax that we do.
+_STOCK_ATTENTIONS = "eager", "sdpa", "flash_attention_", "flex_attention", "kernels-community/flash"
 
 
 class _NoBackward(torch.autograd.Function):
@@ -22,6 +28,29 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
         raise RuntimeError("npu_ops' attention is for inference: unpatch the model to train it")
+
+
+def check_replaceable(attention: Any) -> None:
+    """Refuse an attention that does something which our forward would leave out."""
+    for module in filter(None, [attention, attention.indexer]):
+        if not forwards.is_replaced(module) and not attachments.has_stock_forward(module):
+            got = f"one whose {type(module).__name__} another library has wrapped or replaced"
+            checks.refuse("model", "one with its own attention", got)
+    _check_attention_function(attention)
+
+
+def _check_attention_function(module: Any) -> None:
+    if not (name := module.config._attn_implementation or "eager").startswith(_STOCK_ATTENTIONS):
+        checks.refuse("attn_implementation", "one of transformers' own, which we replace", name)
+
+
+def _check_options(module: Any, options: dict[str, Any]) -> None:
+    _check_attention_function(module)
+    if module.training and module.attention_dropout:
+        checks.refuse("model", "one in eval mode, since it has attention dropout", "training mode")
+    wants_weights = options.get("output_attentions", module.config.output_attentions)
+    if wants_weights and module.config._attn_implementation == "eager":  # no other returns them
+        checks.refuse("output_attentions", "False, since a patched model keeps no weights", True)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -37,145 +66,191 @@ def forward(
     prev_topk_indices: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor | None, ...]:
-    cache, layer = options.get("past_key_values") if cache is None else cache, module.layer_idx
+    _check_options(module, options)
+    old_name = options.pop("past_key_values", None)
+    cache, layer = old_name if cache is None else cache, module.layer_idx
     if cache is None:
-        cache, layer = LatentCache._for_one_call(module, index_dtype), 0
+        cache, layer = LatentCache._for_one_call(module, hidden_states.device, index_dtype), 0
     if not isinstance(cache, LatentCache):
-        checks.refuse(
-            "cache", "None or a LatentCache, since the model is patched", type(cache).__name__
-        )
+        expected = "None or a LatentCache, since the model is patched"
+        checks.refuse("cache", expected, type(cache).__name__)
     if module.indexer is None and prev_topk_indices is None:
         checks.refuse("prev_topk_indices", "a selection, since this layer has no indexer", None)
 
-    rows, tokens, _ = hidden_states.shape
-    with torch.no_grad(), cache._filling(layer, attention_mask, rows, tokens) as (shared, pages):
-        widest = max(module.num_heads * module.kv_lora_rank, module.config.index_topk)
-        if shared.padding.holes is not None:
-            widest = max(widest, shared.first + tokens)
-        step, up = max(1, _ITEMS_AT_ONCE // (rows * widest)), _up_projection(module, pages.latent)
-        outs, selections = [], []
-        for start in range(0, tokens, step):
-            piece = _Piece(
-                shared,
-                pages,
-                slice(start, min(start + step, tokens)),
-                hidden_states,
-                position_embeddings,
-            )
-            compressed_query = module.q_a_layernorm(module.q_a_proj(piece.hidden))
-            if module.indexer is not None:
-                indices = piece.select(module.indexer, family, compressed_query)
-            elif prev_topk_indices is not None:
-                indices = prev_topk_indices[:, piece.tokens, None]
-            outs.append(piece.attend(module, up, compressed_query, indices))
-            if family.shares_top_k:
-                selections.append(indices[:, :, 0])
-    out = _joined(outs)
-    if torch.is_grad_enabled():
-        out = _NoBackward.apply(out, hidden_states, *module.parameters())  # type: ignore[no-untyped-call]
-    return (out, None, _joined(selections)) if family.shares_top_k else (out, None)
+    def run(shared: Pass, pages: LayerPages) -> tuple[Tensor | None, ...]:
+        with torch.no_grad():
+            call = _Call(module, family, cache, shared, pages, attention_mask, options)
+            out, selection = call.run(hidden_states, position_embeddings, prev_topk_indices)
+        if torch.is_grad_enabled():
+            out = _NoBackward.apply(out, hidden_states, *module.parameters())  # type: ignore[no-untyped-call]
+        return (out, None, selection) if family.shares_top_k else (out, None)
+
+    return cache._fill(layer, attention_mask, hidden_states, run)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-
-
-def _up_projection(module: Any, latents: Tensor) -> Tensor:
-    """Return kv_b_proj's matrix as [heads, key and value channels, latent channels]."""
-    projection = module.kv_b_proj
-    if type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter:
-        matrix: Tensor = projection.weight
-    else:  # quantised, or with an adapter: only it knows its matrix
-        matrix = projection(
-            torch.eye(module.kv_lora_rank, dtype=latents.dtype, device=latents.device)
-        ).T
-    return matrix.view(module.num_heads, -1, module.kv_lora_rank)
-
-
-class _Piece:
-    """Some consecutive new tokens of every row. Tensors are [batch, tokens, ...]."""
+class _Call:
+    """One layer's part of a forward pass. Tensors are [batch, tokens, ...]."""
 
     def __init__(
         self,
+        module: Any,
+        family: Family,
+        cache: LatentCache,
         shared: Pass,
         pages: LayerPages,
-        tokens: slice,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        mask: Tensor | None,
+        options: dict[str, Any],
     ) -> None:
-        self.tokens, self.hidden = tokens, hidden_states[:, tokens]
-        rows = len(self.hidden)
-        self._cos, self._sin = (x[:, tokens].expand(rows, -1, -1) for x in position_embeddings)
-        self._pages, self._padding, self._slots = pages, shared.padding, shared.slots[:, tokens]
-        key_lens = shared.table.new_full((rows,), shared.first + tokens.stop)
-        self._paged: dict[str, Any] = {"block_table": shared.table, "key_lens": key_lens}
+        self.module, self.family, self.shared, self.pages = module, family, shared, pages
+        self._cache, self._mask, self._options = cache, mask, options
+        self._up = _up_projection(module, pages.latent)
+        self._stock_indexer = module.indexer is None or attachments.is_stock(module.indexer)
 
-    def select(self, indexer: Any, family: Family, compressed_query: Tensor) -> Tensor:
-        keys, scales, norm = self._pages.index_key, self._pages.index_scale, indexer.k_norm
-        if keys is None:
-            checks.refuse("cache", "one made for this model", "one with no index keys for a layer")
-        pairs = self._cos.shape[-1] // 2
-        query, query_scale, weights = npu_ops.indexer_prolog(
-            indexer.wq_b(compressed_query).unflatten(-1, (indexer.n_heads, -1)),
-            indexer.wk(self.hidden),
-            indexer.weights_proj(self.hidden.to(indexer.weights_proj.weight.dtype)),
-            self._cos[..., :pairs],
-            self._sin[..., :pairs],
-            norm.weight,
-            norm.bias,
-            keys,
-            scales,
-            self._slots,
-            eps=norm.eps,
-            interleaved=family.interleaved_index_rope,
-            hadamard=scales is not None and indexer.head_dim.bit_count() == 1,
+    def run(
+        self, hidden: Tensor, rope: tuple[Tensor, Tensor], given: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        module, scratch, (rows, tokens, _) = self.module, self._cache._scratch, hidden.shape
+        edited = (
+            given is not scratch.own_selection
+            if module.indexer is None
+            else not self._stock_indexer
         )
-        inputs: dict[str, Any] = {"query_scale": query_scale, "key_scale": scales, **self._paged}
-        ranges, holes, k = *self._padding, indexer.index_topk
-        if ranges is not None:
-            inputs["key_ranges"] = ranges = ranges[:, self.tokens]
-        if ranges is None or holes is None:
-            # Any order will do: a CPU saves a sort by rising position, and a device by score.
-            indices: Tensor = npu_ops.lightning_indexer(
-                query, keys, weights, top_k=k, sorted=not keys.is_cpu, **inputs
-            )
-            return indices
+        step = max(1, tokens)
+        # Hooks and adapters must see the whole prompt in one call, as they do in the stock model.
+        plain = tokens > 1 and not edited and self._up is not None
+        if plain and all(map(attachments.is_stock, _parts(module))):
+            widest = max(module.num_heads * module.kv_lora_rank, module.config.index_topk)
+            step = max(1, _ITEMS_AT_ONCE // (rows * widest))
+        outs, selections = [], []
+        for start in range(0, tokens, step):
+            part = slice(start, min(start + step, tokens))
+            inputs, (cos, sin) = hidden[:, part], (x[:, part] for x in rope)
+            compressed_query = module.q_a_layernorm(module.q_a_proj(inputs))
+            query, query_rope = self._project(part, inputs, compressed_query, cos, sin)
+            if module.indexer is not None:
+                indices = self._select(part, inputs, compressed_query, (cos, sin))
+            elif given is not None:
+                indices = given[:, part, None].to(hidden.device)
+            outs.append(module.o_proj(self._attend(part, query, query_rope, indices, edited)))
+            if self.family.shares_top_k:
+                selections.append(indices[:, :, 0])
+        selection = _joined(selections) if selections else None
+        scratch.own_selection = None if edited or attachments.has_hooks(module) else selection
+        return _joined(outs), selection
 
-        holes = holes[:, None, None]
-        scores = npu_ops.lightning_indexer_scores(query, keys, weights, **inputs)
-        scores = scores[..., : holes.shape[-1]].masked_fill_(holes, -torch.inf)
-        indices = npu_ops.topk(scores, k, ranges[..., 1:], sorted=False)
-        return indices.masked_fill(
-            holes.expand_as(scores).gather(-1, indices.long().clamp(min=0)), -1
-        )
-
-    def attend(self, module: Any, up: Tensor, compressed_query: Tensor, indices: Tensor) -> Tensor:
-        latents, ropes = self._pages.latent, self._pages.rope
-        nope, rope = module.qk_nope_head_dim, module.qk_rope_head_dim
-        query = module.q_b_proj(compressed_query).unflatten(-1, (module.num_heads, -1))
-        compressed = module.kv_a_proj_with_mqa(self.hidden)[:, :, None]
+    def _project(
+        self, tokens: slice, hidden: Tensor, compressed_query: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Cache the tokens' latents, and return their queries' two parts."""
+        module, nope, rank = self.module, self.module.qk_nope_head_dim, self.module.kv_lora_rank
+        query = module.q_b_proj(compressed_query).unflatten(-1, (-1, module.qk_head_dim))
+        compressed = module.kv_a_proj_with_mqa(hidden)
+        latents = module.kv_a_layernorm(compressed[..., :rank])[:, :, None]
         query_rope, key_rope = apply_rotary_pos_emb_interleave(
-            query[..., nope:], compressed[..., -rope:], self._cos, self._sin, unsqueeze_dim=2
+            query[..., nope:], compressed[:, :, None, rank:], cos, sin, unsqueeze_dim=2
         )
-        slots = self._slots.flatten()
-        for pages, rows in (
-            (latents, module.kv_a_layernorm(compressed[..., :-rope])),
-            (ropes, key_rope),
-        ):
+        slots = self.shared.slots[:, tokens].flatten()
+        for pages, rows in ((self.pages.latent, latents), (self.pages.rope, key_rope)):
             npu_ops.write_cache(pages, slots, rows.flatten(0, 1).to(pages.dtype))
+        return query[..., :nope], query_rope
 
+    def _select(
+        self, tokens: slice, hidden: Tensor, compressed_query: Tensor, rope: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        module = self.module.indexer
+        if self._stock_indexer:
+            # Any order will do: a CPU saves a sort by rising position, and a device by score.
+            inputs = tokens, hidden, compressed_query, rope, not hidden.is_cpu
+            return indexer.select(module, self.family, self.shared, self.pages, *inputs)
+        indices: Tensor = module(
+            hidden_states=hidden,
+            q_resid=compressed_query,
+            position_embeddings=rope,
+            attention_mask=self._mask,
+            cache=self._cache,
+            **self._options,
+        )
+        return indices[:, :, None]
+
+    def _attend(
+        self, tokens: slice, query: Tensor, query_rope: Tensor, indices: Tensor, edited: bool
+    ) -> Tensor:
+        module, latents, up = self.module, self.pages.latent, self._up
+        if up is None:
+            return self._attend_expanded(torch.cat([query, query_rope], -1), indices)
+        # The stock model makes a mask of a selection, so an edited one may repeat or look ahead.
+        indices = _without_repeats(indices) if edited else indices
+        nope = module.qk_nope_head_dim
         out = npu_ops.sparse_attention(
-            _by_head(query[..., :nope], up[:, :nope]),
+            _by_head(query, up[:, :nope]),
             latents,
             latents,
             indices,
             module.scaling,
             query_rope=query_rope,
-            key_rope=ropes,
-            **self._paged,
+            key_rope=self.pages.rope,
+            causal=not edited,
+            **self.shared.paging(tokens),
         )
-        projected: Tensor = module.o_proj(_by_head(out, up[:, nope:].mT).flatten(2))
-        return projected
+        return _by_head(out, up[:, nope:].mT).flatten(2)
+
+    def _attend_expanded(self, query: Tensor, indices: Tensor) -> Tensor:
+        """Call kv_b_proj on the whole history, and attend under a mask, as the stock model does.
+
+        That also rounds as it does, which quantised activations in the next layer would magnify.
+        """
+        length, table = self.shared.first + query.shape[1], self.shared.table.long()
+        caches = self.pages.latent, self.pages.rope
+        key, value = self.module.expand_kv(
+            *(x[table].flatten(1, 2)[:, None, :length, 0].contiguous() for x in caches)
+        )
+        outs, step = [], max(1, _ITEMS_AT_ONCE // (len(query) * length))
+        for queries, chosen in zip(query.split(step, 1), indices.split(step, 1), strict=True):
+            mask = _as_mask(chosen.transpose(1, 2), length)
+            inputs = queries.transpose(1, 2).to(key.dtype), key, value, mask
+            out = scaled_dot_product_attention(*inputs, scale=self.module.scaling)
+            outs.append(out.where(mask.any(-1, keepdim=True), 0).transpose(1, 2).flatten(2))
+        return _joined(outs)
+
+
+def _parts(module: Any) -> list[torch.nn.Module]:
+    """The modules that are called on each piece of a prompt."""
+    return [x for name, x in module.named_modules() if name and not name.startswith("kv_b_proj")]
+
+
+def _up_projection(module: Any, latents: Tensor) -> Tensor | None:
+    """Return kv_b_proj's matrix as [heads, key and value channels, latent channels], if any."""
+    expand = getattr(module.expand_kv, "__func__", None)
+    matrix = None
+    if expand is not None and expand.__module__.startswith("transformers.models."):
+        matrix = attachments.matrix_of(module.kv_b_proj, module.kv_lora_rank, latents)
+    if matrix is None:
+        _warn_of_expansion(type(module.kv_b_proj).__name__)
+        return None
+    return matrix.view(module.num_heads, -1, module.kv_lora_rank)
+
+
+@once
+def _warn_of_expansion(kind: str) -> None:
+    warnings.warn(
+        f"npu_ops calls kv_b_proj (a {kind}) on every cached token at each step, which is slower. "
+        "It has a hook, a bias, quantised activations or code that is not known to be linear",
+        stacklevel=1,
+    )
+
+
+def _as_mask(indices: Tensor, length: int) -> Tensor:
+    mask = indices.new_zeros(*indices.shape[:-1], length + 2, dtype=torch.bool)
+    return mask.scatter_(-1, indices.long().clamp(-1, length) + 1, True)[..., 1:-1].contiguous()
+
+
+def _without_repeats(indices: Tensor) -> Tensor:
+    falling = indices.sort(descending=True).values.clamp(min=-1)
+    return falling.masked_fill(falling.diff(prepend=falling[..., :1] + 1) == 0, -1)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

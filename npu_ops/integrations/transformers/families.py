@@ -7,6 +7,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from npu_ops import checks
+from npu_ops.integrations.transformers.releases import check_release
 
 
 class Family(NamedTuple):
@@ -15,34 +16,50 @@ class Family(NamedTuple):
 
 
 _FAMILIES = {"deepseek_v32": Family(False, False), "glm_moe_dsa": Family(True, True)}
+PATCH = "_npu_ops_patch"
 
 
 class Patch(NamedTuple):
     index_dtype: torch.dtype | None
-    hook: RemovableHandle
+    hook: RemovableHandle | None = None  # only in old pickles
 
 
-def family_of(model: object) -> Family:
-    if not isinstance(model, PreTrainedModel):
-        checks.refuse("model", "a transformers model", type(model).__name__)
-    kind = model.config.model_type
-    if kind not in _FAMILIES:
-        checks.refuse(
-            "model",
-            "one of type " + " or ".join(_FAMILIES),
-            f"{type(model).__name__}, of type {kind!r}",
-        )
-    if not type(model.base_model).__module__.startswith("transformers.models."):
-        checks.refuse(
-            "model", "transformers' own code for it", f"{type(model.base_model).__module__}"
-        )
-    return _FAMILIES[kind]
+def unwrapped(model: object) -> PreTrainedModel:
+    """Return the transformers model inside wrappers such as peft's and torch.compile's."""
+    check_release()
+    found = _outermost_models(model) if isinstance(model, torch.nn.Module) else []
+    if len(found) != 1:
+        got = type(model).__name__ + (f", which holds {len(found)}" if found else "")
+        checks.refuse("model", "a transformers model", got)
+    return found[0]
 
 
-def attentions_of(model: Any) -> list[Any]:
-    layers = model.base_model.layers[: model.config.num_hidden_layers]
-    return [layer.self_attn for layer in layers]
+def decoder_of(model: object) -> Any:
+    """Return the stack of layers, without any head."""
+    outer = unwrapped(model)
+    if (kind := outer.config.model_type) not in _FAMILIES:
+        got = f"{type(outer).__name__}, of type {kind!r}"
+        checks.refuse("model", "one of type " + " or ".join(_FAMILIES), got)
+    decoder = unwrapped(outer.base_model)
+    if not type(decoder).forward.__module__.startswith("transformers.models."):
+        checks.refuse("model", "transformers' own code for it", type(decoder).__module__)
+    return decoder
 
 
-def patch_on(model: PreTrainedModel) -> Patch | None:
-    return vars(model.base_model).get("_npu_ops_patch")
+def family_of(decoder: PreTrainedModel) -> Family:
+    return _FAMILIES[decoder.config.model_type]
+
+
+def attentions_of(decoder: Any) -> list[Any]:
+    layers = decoder.layers[: decoder.config.num_hidden_layers]
+    return [getattr(layer.self_attn, "_orig_mod", layer.self_attn) for layer in layers]
+
+
+def patch_on(decoder: PreTrainedModel) -> Patch | None:
+    return vars(decoder).get(PATCH)
+
+
+def _outermost_models(module: torch.nn.Module) -> list[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in _outermost_models(child)]

@@ -1,17 +1,17 @@
-"""patch and unpatch."""
+"""patch and unpatch: put a transformers model's sparse attention on our ops, and take it off."""
 
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import DynamicCache
 
 from npu_ops import checks
-from npu_ops.integrations.transformers import attention, families
+from npu_ops.integrations.transformers import attention, families, forwards, indexer
 from npu_ops.integrations.transformers.latent_cache import LatentCache
 from npu_ops.ops.sparse_inputs import CODES
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=torch.nn.Module)
 _FORWARD_ARGUMENTS = (
     "input_ids",
     "attention_mask",
@@ -28,60 +28,80 @@ def patch(model: Model, *, index_dtype: torch.dtype | None = None) -> Model:
     The model is changed in place, and from then on keeps its state in a `LatentCache`.
 
     Args:
-        model: Of type `deepseek_v32` or `glm_moe_dsa`. Patching it again changes `index_dtype`.
+        model: Of type `deepseek_v32` or `glm_moe_dsa`, or a wrapper around one. Patching it again
+            changes `index_dtype`.
         index_dtype: torch.int8 or torch.float8_e4m3fn quantises the indexer, which is faster and
             may change tokens. None keeps the model's dtype.
 
     Raises:
-        ParametersInvalid: For another model or dtype, with nothing changed.
+        ParametersInvalid: For another model or dtype, or an attention whose code was replaced,
+            with nothing changed.
     """
-    family = families.family_of(model)
+    decoder = families.decoder_of(model)
     if index_dtype is not None:
         checks.check_dtype("index_dtype", index_dtype, CODES)
-    if families.patch_on(model) is None and any(
-        "forward" in vars(x) for x in families.attentions_of(model)
-    ):
-        got = "one whose attention another library has wrapped, as a split device_map does"
-        checks.refuse("model", "one with its own attention", got)
+    family, attentions = families.family_of(decoder), families.attentions_of(decoder)
+    _drop_old_patch(decoder)
+    for module in attentions:
+        attention.check_replaceable(module)
 
-    unpatch(model)
-    for module in families.attentions_of(model):
-        module.forward = partial(attention.forward, module, family, index_dtype)
-    hook = model.base_model.register_forward_pre_hook(_supply_cache, with_kwargs=True)
-    vars(model.base_model)["_npu_ops_patch"] = families.Patch(index_dtype, hook)
-    if isinstance(model, GenerationMixin):
-        vars(model)["_prepare_cache_for_generation"] = partial(_prepare_cache, model)
+    for module in attentions:
+        forwards.replace(module, partial(_attend, family, index_dtype))
+        if module.indexer is not None:
+            forwards.replace(module.indexer, partial(indexer.forward, family))
+    forwards.replace(decoder, _decode)
+    vars(decoder)[families.PATCH] = families.Patch(index_dtype)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, if it was applied."""
-    families.family_of(model)
-    if (applied := families.patch_on(model)) is not None:
-        applied.hook.remove()
-        del vars(model.base_model)["_npu_ops_patch"]
-        for module in families.attentions_of(model):
-            del module.forward
-    vars(model).pop("_prepare_cache_for_generation", None)
+    decoder = families.decoder_of(model)
+    _drop_old_patch(decoder)
+    vars(decoder).pop(families.PATCH, None)
+    for module in decoder.modules():
+        forwards.restore(module)
     return model
 
 
+def _attend(
+    family: families.Family, index_dtype: torch.dtype | None, module: Any, *given: Any, **named: Any
+) -> Any:
+    return attention.forward(module, family, index_dtype, *given, **named)
+
+
+def _decode(decoder: Any, *given: Any, **named: Any) -> Any:
+    return forwards.original(decoder, **_supply_cache(decoder, given, named)[1])
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _supply_cache(
-    base: Any, given: tuple[Any, ...], named: dict[str, Any]
+    decoder: Any, given: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[tuple[()], dict[str, Any]]:
-    """Where the stock model would start a DynamicCache."""
     named = dict(zip(_FORWARD_ARGUMENTS, given, strict=False), **named)
-    use_cache = base.config.use_cache if named.get("use_cache") is None else named["use_cache"]
-    if use_cache and named.get("cache") is None and named.get("past_key_values") is None:
-        named.pop("past_key_values", None)  # its older name
-        named["cache"] = LatentCache(base)
-    return (), named
+    old_name = named.pop("past_key_values", None)
+    cache = old_name if named.get("cache") is None else named["cache"]
+    use_cache = decoder.config.use_cache if named.get("use_cache") is None else named["use_cache"]
+    if cache is None and use_cache:
+        cache = LatentCache(decoder)
+    elif type(cache) is DynamicCache and not cache.offloading and not cache.get_seq_length():
+        # `generate` and its like start one of these, and go on using that very object.
+        fresh = LatentCache(decoder)
+        cache.__class__, cache.__dict__ = LatentCache, vars(fresh)  # type: ignore[assignment]
+    return (), named | {"cache": cache}
 
 
-def _prepare_cache(model: Any, config: Any, inputs: dict[str, Any], *rest: Any) -> None:
-    """Where `generate` would."""
-    was_given = inputs.get("cache") is not None
-    type(model)._prepare_cache_for_generation(model, config, inputs, *rest)
-    plain = type(inputs.get("cache")) is DynamicCache and config.cache_implementation != "offloaded"
-    if plain and not was_given and families.patch_on(model) is not None:
-        inputs["cache"] = LatentCache(model)
+# An old pickle of a patched model has `_supply_cache` as a hook, `attention.forward` on each
+# attention, and `_prepare_cache` on the model.
+
+
+def _prepare_cache(model: Any, *arguments: Any) -> None:
+    type(model)._prepare_cache_for_generation(model, *arguments)
+
+
+def _drop_old_patch(decoder: Any) -> None:
+    if (applied := families.patch_on(decoder)) is not None and applied.hook is not None:
+        applied.hook.remove()
+        del vars(decoder)[families.PATCH]
+        for module in families.attentions_of(decoder):
+            del module.forward

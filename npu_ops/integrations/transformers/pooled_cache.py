@@ -1,8 +1,7 @@
 """A transformers Cache whose layers share one pool. Row b of the batch is sequence b."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,66 +9,81 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from npu_ops import checks
 from npu_ops.cache import PagedCache
+from npu_ops.cache.undo import UndoLog, assign, atomically
+
+T = TypeVar("T")
 
 
 class _Steps:
-    """A forward pass takes its slots in its first layer. Each layer then fills its streams."""
+    """A forward pass claims its slots in its first layer, and each layer then fills its streams.
+
+    The sequences grow only after the last layer, so the pool never shows an unwritten row.
+    """
+
+    _span = 0, 0, 0  # of the pass under way: its rows, its first token, and its tokens
 
     def __init__(self, pool: PagedCache, layers: int) -> None:
         self.pool, self._layers = pool, layers
         self._waiting: set[int] = set()  # the layers that have yet to fill the newest tokens
-        self._newest = 0
 
     @property
     def rows(self) -> int:
-        return len(self.pool.seqs) if self.pool.length() else 0
+        return len(self.pool.seqs) if self.length(0) else 0
 
     @property
     def under_way(self) -> bool:
         return bool(self._waiting)
 
     def length(self, layer: int) -> int:
-        return self.pool.length() - (self._newest if layer in self._waiting else 0)
+        has_filled = self.under_way and layer not in self._waiting
+        return self.pool.length() + (self._span[2] if has_filled else 0)
 
-    @contextmanager
-    def filling(self, layer: int, rows: int, tokens: int) -> Iterator[int]:
-        """Yield the position of the first new token. An error takes the whole step back."""
+    def fill(self, layer: int, rows: int, tokens: int, write: Callable[[int], T]) -> T:
+        """Return `write(position of the first new token)`. An error takes the whole pass back."""
         try:
-            if not self.under_way:
-                self._begin(rows, tokens)
-            elif layer not in self._waiting or (rows, tokens) != (self.rows or rows, self._newest):
-                got = "one whose last pass stopped part way. That pass is now undone: call again"
-                checks.refuse("cache", "one that each layer fills once a pass", got)
-            yield self.length(layer)
+            return atomically(lambda log: self._fill(log, layer, rows, tokens, write))
         except BaseException:
-            self.undo()
+            atomically(self.abandon)
             raise
-        self._waiting.discard(layer)
 
-    def undo(self) -> None:
-        if self._waiting:
-            self.shorten(self.pool.length() - self._newest)
-        self._waiting.clear()
+    def abandon(self, log: UndoLog) -> None:
+        if self.under_way:
+            assign(log, self, "_waiting", set())
+            self.shorten(log, checks.MAX_KEYS)
 
-    def shorten(self, length: int) -> None:
+    def shorten(self, log: UndoLog, length: int) -> None:
         for seq in self.pool.seqs:
-            self.pool.rollback(max(0, self.pool.length(seq) - length), seq=seq)
+            self.pool._table.set_length(log, seq, min(length, self.pool.length(seq)))
 
-    def _begin(self, rows: int, tokens: int) -> None:
-        pool, length = self.pool, self.pool.length()
+    def _fill(
+        self, log: UndoLog, layer: int, rows: int, tokens: int, write: Callable[[int], T]
+    ) -> T:
+        first = self.pool.length()
+        if not self.under_way:
+            self._begin(log, rows, first, tokens)
+        elif layer not in self._waiting or (rows, first, tokens) != self._span:
+            got = "one whose last pass stopped part way. That pass is now undone: call again"
+            checks.refuse("cache", "one that each layer fills once a pass", got)
+        result = write(first)
+        assign(log, self, "_waiting", self._waiting - {layer})
+        if not self.under_way:
+            for seq in range(rows):
+                self.pool._table.set_length(log, seq, first + tokens)
+        return result
+
+    def _begin(self, log: UndoLog, rows: int, first: int, tokens: int) -> None:
+        pool = self.pool
         held = {seq: pool.length(seq) for seq in pool.seqs if pool.length(seq)}
-        if held and held != dict.fromkeys(range(rows), length):
+        if held and held != dict.fromkeys(range(rows), first):
             expected = f"sequences 0 to {rows - 1} of equal length, like the batch"
             checks.refuse("cache", expected, f"the lengths {held}")
-        for seq in pool.seqs[rows:]:
-            pool.free(seq)
-        try:
-            for seq in range(rows):
-                pool._lengthen(seq, tokens, "input_ids")
-        except BaseException:
-            self.shorten(length)
-            raise
-        self._waiting, self._newest = set(range(self._layers)), tokens
+        for seq in pool.seqs:
+            if seq >= rows:
+                pool._table.free(log, seq)
+        for seq in range(rows):
+            pool._claim_next(log, seq, tokens, "input_ids")
+        self._span = rows, first, tokens
+        assign(log, self, "_waiting", set(range(self._layers)))
 
 
 class _Layer(CacheLayerMixin):
@@ -117,28 +131,35 @@ class PooledCache(Cache):
         return self._steps.rows > 0
 
     def reset(self) -> None:
-        self._steps.undo()
-        self.pool.clear()
+        atomically(self._reset)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drop that many tokens, given as a negative number as transformers does."""
         count = checks.as_integer("tokens_to_remove", tokens_to_remove)
         if count > 0:
             checks.refuse("tokens_to_remove", "0 or a negative number", count)
-        self._steps.undo()
-        self._steps.shorten(max(0, self.pool.length() + count))
+        atomically(self._shorten, max(0, self.pool.length() + count))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select([row for row in range(self._steps.rows) for _ in range(repeats)])
+        repeats = checks.as_size("repeats", repeats)
+        atomically(self._select, [row for row in range(self._steps.rows) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if rows := self._steps.rows:
-            self._select(torch.arange(rows)[torch.as_tensor(indices).cpu()].tolist())
+            atomically(self._select, torch.arange(rows)[torch.as_tensor(indices).cpu()].tolist())
 
-    def _select(self, rows: list[int]) -> None:
+    def _reset(self, log: UndoLog) -> None:
+        self._steps.abandon(log)
+        self.pool._clear(log)
+
+    def _shorten(self, log: UndoLog, length: int) -> None:
+        self._steps.abandon(log)
+        self._steps.shorten(log, length)
+
+    def _select(self, log: UndoLog, rows: list[int]) -> None:
         """Beams share their pages, so nothing is copied."""
-        self._steps.undo()
-        self.pool._table.rearrange(rows)
+        self._steps.abandon(log)
+        self.pool._table.rearrange(log, rows)
