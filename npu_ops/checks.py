@@ -78,6 +78,13 @@ def as_integers(name: str, value: Integers | None, beside: Tensor | None) -> Ten
     return tensor if tensor.numel() else tensor.long()  # torch reads an empty list as floats
 
 
+def shaped_if_empty(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Python's `[]` cannot give the sizes of its later axes, so it takes those of `shape`."""
+    if tensor.numel() == 0 and tensor.ndim < len(shape) and tensor.shape == shape[: tensor.ndim]:
+        return tensor.view(shape)
+    return tensor
+
+
 def as_integer(name: str, value: Any, expected: str = "an integer") -> int:
     if isinstance(value, bool):
         refuse(name, expected, shown(value))

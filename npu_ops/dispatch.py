@@ -1,11 +1,10 @@
 """Picks the back end for a call, and can say why. Knows no op."""
 
-import os
 import warnings
 
 import torch
 
-from npu_ops import checks
+from npu_ops import checks, settings
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.interface import Backend, Call, KernelMissing
 from npu_ops.errors import BackendUnavailable
@@ -43,10 +42,7 @@ def choose(
     op: str, device_type: str, forced: str | None, call: Call | None = None
 ) -> tuple[Backend, list[str]]:
     """Return the back end to use, and why each faster one for that device was passed over."""
-    if forced is not None:
-        forced = checks.as_choice("backend", forced, NAMES)
-    elif from_environment := os.environ.get("NPU_OPS_BACKEND"):
-        forced = checks.as_choice("NPU_OPS_BACKEND", from_environment, NAMES)
+    forced = as_backend_name(forced) or settings.choice("NPU_OPS_BACKEND", NAMES)
     if forced is not None:
         if reason := why_not(forced, op, device_type, call):
             raise BackendUnavailable(f"the {forced} back end cannot run {op}: {reason}")
@@ -63,7 +59,7 @@ def choose(
 
 
 def checks_values_on(device_type: str) -> bool:
-    return device_type == "cpu" or os.environ.get("NPU_OPS_CHECK", "0") not in ("", "0")
+    return device_type == "cpu" or settings.flag("NPU_OPS_CHECK")
 
 
 def run(op: str, call: Call, forced: str | None) -> object:

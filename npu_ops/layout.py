@@ -189,12 +189,13 @@ def describe_batch(
         checks.refuse("key_lens", "each request's length, since the keys are TND or paged", None)
     checks.check_tensor("key_lens", key_lens, (requests,), checks.INDEX_DTYPES, device)
     if block_table is not None:
-        check_table(block_table, requests, device)
+        block_table = as_table(block_table, requests, device)
     elif key_outer != query_outer:
         checks.refuse("key", f"{requests} requests, like the query (or a block_table)", key_outer)
 
     if key_ranges is not None:
         shape = (query_inner, 2) if packed else (query_outer, query_inner, 2)
+        key_ranges = checks.shaped_if_empty(key_ranges, shape)
         checks.check_tensor("key_ranges", key_ranges, shape, checks.INDEX_DTYPES, device)
         key_ranges = key_ranges.unsqueeze(0) if packed else key_ranges
 
@@ -208,7 +209,9 @@ def describe_batch(
     )
 
 
-def check_table(block_table: Tensor, requests: int, device: torch.device) -> None:
+def as_table(block_table: Tensor, requests: int, device: torch.device) -> Tensor:
+    block_table = checks.shaped_if_empty(block_table, (requests, 0))
     if block_table.ndim != 2 or block_table.shape[0] != requests:
         checks.refuse("block_table", f"shape [{requests}, pages]", list(block_table.shape))
     checks.check_kind("block_table", block_table, checks.INDEX_DTYPES, device)
+    return block_table

@@ -21,10 +21,12 @@ def clean_settings(monkeypatch):
     torch.set_num_threads(threads)
 
 
-def force(monkeypatch, name):
+def force(request, monkeypatch):
+    name = request.param
     monkeypatch.setenv("NPU_OPS_BACKEND", "cpu" if name in USABLE_ISAS else name)
     if name == "triton":
-        triton_fixture.use(monkeypatch)
+        marks = request.node.iter_markers("outside_limits")
+        triton_fixture.use(monkeypatch, any(name in mark.args for mark in marks))
     elif name != "reference":
         monkeypatch.setenv("NPU_OPS_CPU_ISA", name)
     return name
@@ -33,19 +35,31 @@ def force(monkeypatch, name):
 @pytest.fixture(params=["reference", *USABLE_ISAS, *triton_fixture.NAMES])
 def backend(request, monkeypatch):
     """Runs a test on the reference, on the C++ kernels of each instruction set, and on Triton."""
-    return force(monkeypatch, request.param)
+    return force(request, monkeypatch)
 
 
 @pytest.fixture(params=USABLE_ISAS)
 def isa(request, monkeypatch):
     """Runs a test on the C++ kernels of each instruction set."""
-    return force(monkeypatch, request.param)
+    return force(request, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *USABLE_ISAS])
+def cpu_backend(request, monkeypatch):
+    """As `backend`, for ops that have no Triton kernel."""
+    return force(request, monkeypatch)
+
+
+@pytest.fixture(params=["reference", USABLE_ISAS[0]])
+def cpu_path(request, monkeypatch):
+    """As `path`, for ops that have no Triton kernel."""
+    return force(request, monkeypatch)
 
 
 @pytest.fixture(params=["reference", USABLE_ISAS[0], *triton_fixture.NAMES])
 def path(request, monkeypatch):
     """As `backend`, for ops with one C++ kernel for all instruction sets."""
-    return force(monkeypatch, request.param)
+    return force(request, monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

@@ -8,7 +8,7 @@ from npu_ops import BlockSparse, MaskConfig, build_attention_mask, build_decoder
 from npu_ops.backends.calls.decoder import MASK_TYPES
 from npu_ops.ops.mask_config import DTYPES
 
-pytestmark = pytest.mark.usefixtures("path")
+pytestmark = pytest.mark.usefixtures("cpu_path")
 
 
 def drawn(matrix):

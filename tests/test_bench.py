@@ -16,7 +16,7 @@ from npu_ops import (
     per_token_quant,
     testing,
 )
-from npu_ops.bench import cache, decoder, indexer, peers, quant, sparse, timing, writers
+from npu_ops.bench import cache, decoder, indexer, peers, quant, sparse, timing, topk, writers
 
 METHODS = [
     (dtype, peers.Method(*product, key_chunk=64, row_chunk=4))
@@ -33,6 +33,11 @@ def test_peers_select_the_best_keys(dtype, method):
     chosen = torch.cat(peers.make_peer(inputs, 20, method)())
     rtol = 0.03 if method.dtype == torch.bfloat16 else 1e-4
     testing.assert_valid_selection(chosen, lightning_indexer_scores(**inputs)[:, 0], rtol=rtol)
+
+
+def test_numpys_top_k_is_sorted():
+    scores = torch.randperm(500).float()
+    assert topk.by_numpy(scores.numpy(), 20).tolist() == scores.topk(20).indices.tolist()
 
 
 def test_a_comparison_reports_a_peer_and_the_limit(isa):

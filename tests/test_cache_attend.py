@@ -33,7 +33,7 @@ def assert_attends(cache, query, **options):
 
 
 @pytest.mark.parametrize("seed", range(64))
-def test_random_caches(backend, seed):
+def test_random_caches(cpu_backend, seed):
     rng = random.Random(seed)
     modes = {"key_mode": MODES[seed % 4], "value_mode": MODES[seed // 4 % 4]}
     dtype = rng.choice(DTYPES) if seed % 16 == 0 else torch.float32  # so that read does not round
@@ -48,7 +48,7 @@ def test_random_caches(backend, seed):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("queries", [1, 70])
-def test_long_caches_whatever_the_threads_and_pages(backend, mode, queries):
+def test_long_caches_whatever_the_threads_and_pages(cpu_backend, mode, queries):
     query, results = torch.randn(queries, 6, 32) * 3, []
     for threads, page_size in [(1, 128), (3, 7)]:
         torch.set_num_threads(threads)
@@ -56,11 +56,11 @@ def test_long_caches_whatever_the_threads_and_pages(backend, mode, queries):
         cache = filled(3100, 2, 32, dtype=torch.float32, page_size=page_size, **modes)
         results.append(cache.attend(query))
     assert_attends(cache, query)
-    assert backend == "reference" or torch.equal(*results)
+    assert cpu_backend == "reference" or torch.equal(*results)
 
 
 @pytest.mark.parametrize("group", [1, 4, 20])
-def test_logits_far_apart(backend, group):
+def test_logits_far_apart(cpu_backend, group):
     cache = KVCache(1, 32, dtype=torch.float32)
     key = torch.zeros(2500, 1, 32)
     key[:, 0, 0] = -1e4 - torch.arange(-1500, 1000).abs()
@@ -70,7 +70,7 @@ def test_logits_far_apart(backend, group):
     assert cache.attend(query, scale=-1000).unique().tolist() == [0]
 
 
-def test_a_nan_query_spoils_only_its_own_row(backend):
+def test_a_nan_query_spoils_only_its_own_row(cpu_backend):
     query = torch.randn(3, 2, 32)
     query[1, 0, 5] = torch.nan
     for some in (query, query[1:2]):
@@ -78,13 +78,13 @@ def test_a_nan_query_spoils_only_its_own_row(backend):
         assert torch.equal(out.isnan().any(-1), some.isnan().any(-1))
 
 
-def test_nothing_to_attend_to(backend):
+def test_nothing_to_attend_to(cpu_backend):
     for cache in (KVCache(2, 8, key_mode="tq3"), filled(0, 2, 8)):
         assert not cache.attend(torch.ones(3, 2, 8), causal=False).any()
         assert cache.attend(torch.ones(0, 2, 8)).shape == (0, 2, 8)
 
 
-def test_autocast_changes_nothing(backend):
+def test_autocast_changes_nothing(cpu_backend):
     cache, query = filled(50, 1, 32), torch.randn(1, 2, 32)
     with torch.autocast("cpu"):
         under_autocast = cache.attend(query)
@@ -116,7 +116,7 @@ def op_arguments(table=(0,), length=3):
 
 
 @pytest.mark.parametrize(("table", "length"), [((1,), 3), ((-1,), 3), ((0,), 129), ((0,), -1)])
-def test_the_op_checks_its_table(backend, table, length):
+def test_the_op_checks_its_table(cpu_backend, table, length):
     with pytest.raises(ParametersInvalid, match=r"(block_table|length)\[0\]"):
         torch.ops.npu_ops.kv_attend(*op_arguments(table, length))
 
@@ -132,7 +132,7 @@ def test_opcheck():
 def test_a_cache_on_a_device_never_reads_its_tensors(monkeypatch, mode):
     ran = set()
 
-    def run_on_meta(op, call, backend):
+    def run_on_meta(op, call, cpu_backend):
         ran.add(op)
         BACKENDS["reference"].kernels[op].run(call)
 
@@ -144,3 +144,10 @@ def test_a_cache_on_a_device_never_reads_its_tensors(monkeypatch, mode):
     assert cache.read(fork)[0].shape == (6, 2, 40)
     assert cache.attend(rows[:3], fork).is_meta
     assert ran == {"kv_encode", "kv_decode", "kv_attend"}
+
+
+def test_logits_that_are_all_minus_infinity_give_nan(cpu_backend):
+    cache, query = KVCache(1, 8), torch.ones(1, 2, 8)
+    cache.append(torch.ones(5, 1, 8), torch.ones(5, 1, 8))
+    query[0, 0, 0] = -torch.inf
+    assert cache.attend(query)[0].isnan().tolist() == [[True] * 8, [False] * 8]

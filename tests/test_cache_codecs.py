@@ -4,7 +4,7 @@ import torch
 
 from npu_ops import KVCache, ParametersInvalid
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("cpu_backend")
 
 MODES = ["int8", "tq3", "tq4"]
 

@@ -80,7 +80,17 @@ def test_bad_commands(capsys, arguments):
     assert "usage: python -m npu_ops" in capsys.readouterr().err
 
 
-def test_a_bad_setting_is_a_message_and_not_a_traceback(monkeypatch, capsys):
-    monkeypatch.setenv("NPU_OPS_CPU_ISA", "mmx")
-    assert main(["info"]) == 2
-    assert "NPU_OPS_CPU_ISA: expected one of" in capsys.readouterr().err
+@pytest.mark.parametrize("command", ["info", "check", "bench"])
+@pytest.mark.parametrize("variable", ["NPU_OPS_CPU_ISA", "NPU_OPS_BACKEND", "NPU_OPS_CHECK"])
+def test_a_bad_setting_is_a_message_and_not_a_traceback(monkeypatch, capsys, command, variable):
+    monkeypatch.setenv(variable, "mmx")
+    assert main([command]) == 2
+    assert f"{variable}: expected" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", dispatch.NAMES)
+def test_info_works_under_any_forced_back_end(monkeypatch, capsys, name):
+    monkeypatch.setenv("NPU_OPS_BACKEND", name)
+    assert main(["info"]) == 0
+    [row] = [row for row in capsys.readouterr().out.splitlines() if row.startswith("| kv_attend")]
+    assert name in row

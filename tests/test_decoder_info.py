@@ -6,7 +6,7 @@ import torch
 
 from npu_ops import AttentionScales, DecoderInfo, MaskConfig, RotaryConfig, build_decoder_info
 
-pytestmark = pytest.mark.usefixtures("path")
+pytestmark = pytest.mark.usefixtures("cpu_path")
 
 EVERYTHING = {
     "max_q_len": 4,

@@ -70,6 +70,14 @@ def test_an_unknown_setting_is_named(monkeypatch, variable):
         topk(SCORES, 2)
 
 
+@pytest.mark.parametrize(
+    ("text", "on"), [("1", True), (" True\r", True), ("false", False), ("OFF", False), ("0", False)]
+)
+def test_checks_are_turned_on_and_off_by_the_usual_words(monkeypatch, text, on):
+    monkeypatch.setenv("NPU_OPS_CHECK", text)
+    assert dispatch.checks_values_on("cuda") == on
+
+
 def test_an_instruction_set_that_the_cpu_lacks(monkeypatch):
     foreign = "avx2" if "neon_dotprod" in extension.USABLE_ISAS else "neon_dotprod"
     monkeypatch.setenv("NPU_OPS_CPU_ISA", foreign)

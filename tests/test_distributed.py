@@ -139,6 +139,19 @@ def test_attention_matches_the_oracle(world, seed):
     world.run(attends_as_the_oracle, seed)
 
 
+def treats_infinities_as_one_device(rank, count):
+    key = torch.tensor([-torch.inf, 1, torch.inf]).view(3, 1, 1, 1)
+    given = {"query": torch.ones(1, 4, 2, 1), "key": key, "value": torch.ones_like(key)}
+    given |= {"indices": [[[[0, 0]], [[0, 1]], [[1, 2]], [[-1, -1]]]], "key_lens": [3]}
+    given |= {"block_table": torch.tensor([[0, 1, 2]]), "causal": False, "return_lse": True}
+    actual = distributed.sparse_attention(**share(given, rank, count), scale=1.0)
+    torch.testing.assert_close(actual, npu_ops.sparse_attention(**given, scale=1.0), equal_nan=True)
+
+
+def test_infinite_logits(world):
+    world.run(treats_infinities_as_one_device)
+
+
 def sends_the_documented_bytes(rank, count):
     sent, real = [], dist.all_gather
     dist.all_gather = lambda outs, own, group: (sent.append(own.nbytes), real(outs, own, group))

@@ -13,7 +13,11 @@ def bits(scores):
     return scores.contiguous().view(torch.int32)
 
 
-@pytest.mark.parametrize("width", [1, 2, 128, 255, 256, 513, 4096, 65536])
+def too_wide(*widths):
+    return [pytest.param(width, marks=pytest.mark.outside_limits("triton")) for width in widths]
+
+
+@pytest.mark.parametrize("width", [1, 2, 128, 255, 256, *too_wide(513, 4096, 65536)])
 @pytest.mark.parametrize("rounding", ["fp32", "ascend"])
 def test_int8_extremes_do_not_saturate(backend, width, rounding):
     extremes = torch.tensor([[-128, -128], [127, 127], [-128, 127], [127, -128]], dtype=torch.int8)
@@ -53,7 +57,7 @@ def test_every_float_code_is_read_exactly(backend, dtype, channel):
     np.testing.assert_array_equal(as_queries.T, expected)
 
 
-@pytest.mark.parametrize("width", [128, 511, 512, 9000])
+@pytest.mark.parametrize("width", [128, *too_wide(511, 512, 9000)])
 def test_ascend_rounding_of_dots_up_to_the_largest(backend, width):
     # The last two channels step a dot by 1 and by 128; the others carry it through its range.
     key = torch.zeros(128 * 32, width, dtype=torch.int8)

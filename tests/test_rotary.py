@@ -10,7 +10,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 
 from npu_ops import RotaryConfig, build_decoder_info, rotary_inv_freq
 
-pytestmark = pytest.mark.usefixtures("path")
+pytestmark = pytest.mark.usefixtures("cpu_path")
 
 PLAIN = [1, 0.1, 0.01, 0.001]
 V32 = {

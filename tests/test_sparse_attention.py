@@ -111,6 +111,35 @@ def test_a_nan_that_is_attended_shows(backend, heads):
     assert out[0, 1].isfinite().all()
 
 
+@pytest.mark.parametrize(("heads", "k"), [(1, 5), (16, 300)])
+@pytest.mark.parametrize("sink", [None, 0.0])
+def test_infinite_logits(backend, heads, k, sink):
+    """The queries see only -inf; one finite logit; +inf; and no key."""
+    torch.set_num_threads(3)
+    query, key = torch.ones(1, 4, heads, 512).bfloat16(), torch.ones(1, 3, 1, 512).bfloat16()
+    rope = {"query_rope": query[..., :64], "key_rope": torch.zeros(1, 3, 1, 64).bfloat16()}
+    rope["key_rope"][0, :, 0, 0] = torch.tensor([-torch.inf, 0, torch.inf])
+    indices = torch.zeros(1, 4, 1, k, dtype=torch.int32)
+    indices[0, 1, 0, -1], indices[0, 2, 0, 2], indices[0, 3] = 1, 2, -1
+    options = {"sinks": None if sink is None else torch.zeros(heads), "return_lse": True}
+    out, lse = sparse_attention(query, key, key, indices, 0.125, **rope, causal=False, **options)
+    expected = torch.tensor([[torch.nan, -torch.inf], [1, 64], [torch.nan] * 2, [0, -torch.inf]])
+    for actual, column in zip((out[0].float(), lse[0, ..., None]), expected.T, strict=True):
+        torch.testing.assert_close(actual, column[:, None, None].expand_as(actual), equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_empty_batch_may_be_described_by_empty_lists(path, layout):
+    shape = (0, 4) if layout == "TND" else (0, 4, 4)
+    query, pages = torch.ones(*shape, 8), torch.ones(2, 4, 1, 8)
+    batch = {"block_table": [], "query_lens": [], "layout": layout}
+    indices = lightning_indexer(query, pages, query[..., 0], key_lens=[], key_ranges=[], **batch)
+    assert positions_to_slots(indices, page_size=4, **batch).shape == indices.shape
+    for chosen in (indices, []):
+        out = sparse_attention(query, pages, pages, chosen, 1.0, key_lens=[], **batch)
+        assert out.shape == query.shape
+
+
 def test_huge_logits_do_not_overflow(backend):
     torch.manual_seed(0)
     [request] = requests = [random_request(200, 1, heads=16, k=200)]

@@ -26,7 +26,7 @@ LAYERS = [
     ["backends.reference", "backends.ascend", "_C"],
     ["backends.calls", "backends.interface"],
     ["chips"],
-    ["layout", "codes", "cache_modes", "limits"],
+    ["layout", "codes", "cache_modes", "limits", "settings"],
     ["checks"],
     ["errors"],
 ]

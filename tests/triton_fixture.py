@@ -22,8 +22,8 @@ def is_wanted(item):
     return given.get("seed", 0) < INTERPRETED_SEEDS and given.get("threads", 1) == 1
 
 
-def use(monkeypatch):
-    """A call that it has no kernel for, or that is too large to interpret, skips the test."""
+def use(monkeypatch, may_refuse=False):
+    """A refusal fails the test, unless it is marked. A call too large to interpret skips it."""
     from npu_ops import dispatch
     from npu_ops.backends import BACKENDS
 
@@ -31,7 +31,7 @@ def use(monkeypatch):
 
     def why_not(name, *rest):
         if (reason := real_why_not(name, *rest)) and name == "triton":
-            pytest.skip(reason)
+            (pytest.skip if may_refuse else pytest.fail)(f"triton refuses: {reason}")
         return reason
 
     monkeypatch.setattr(dispatch, "why_not", why_not)

@@ -161,7 +161,8 @@ class Attention {
   }
 
   void finish(Partial& partial, int64_t head, int64_t row) const {
-    partial.finish(kernels_, value_format_, call_.out.dtype, row_of(call_.out, head, row));
+    partial.finish(kernels_, end_of(row) > 0, value_format_, call_.out.dtype,
+                   row_of(call_.out, head, row));
   }
 
   const Kernels& kernels_;

@@ -11,9 +11,10 @@ void Partial::add_sink(float logit) {
   if (total != 0) total += std::exp2(logit * kLog2OfE - peak);
 }
 
-void Partial::finish(const Kernels& kernels, RowFormat values, DType dtype, char* out) {
+void Partial::finish(const Kernels& kernels, bool has_keys, RowFormat values, DType dtype,
+                     char* out) {
   const int64_t width = padded_width(values.width);
-  const float share = total == 0 ? 0 : 1 / total;
+  const float share = has_keys ? 1 / total : 0;
   for (int64_t i = 0; i < width; ++i) sums[i] *= share;
   if (is_rotated(values.codec)) kernels.attention.rotate(sums, width, true);
   kernels.attention.narrow(sums, values.width, dtype, out);

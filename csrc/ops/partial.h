@@ -17,8 +17,9 @@ struct Partial {
   float log_sum_exp() const;
   // Adds a logit that has no value.
   void add_sink(float logit);
-  // Writes the attention's output, which is zero if there was no key, and overwrites `sums`.
-  void finish(const Kernels& kernels, RowFormat values, DType dtype, char* out);
+  // Writes the attention's output, and overwrites `sums`. With no key the output is zero; with keys
+  // whose logits are all -inf it is NaN, as a softmax's is.
+  void finish(const Kernels& kernels, bool has_keys, RowFormat values, DType dtype, char* out);
 };
 
 // Holds each query's result for each span of its keys, until all are in.

@@ -1,5 +1,6 @@
 #include "ops/sparse_attention.h"
 
+#include <atomic>
 #include <memory>
 
 #include "core/parallel.h"
@@ -74,6 +75,7 @@ class SparseAttention {
   void run(int threads) {
     const int64_t jobs = batch_.rows().size() * heads_, k = call_.indices.shape[3];
     if (jobs == 0) return;
+    has_keys_ = std::vector<std::atomic<bool>>(jobs);
     spans_ = std::clamp<int64_t>(k / kLeastSpan, 1, ceil_div(threads, jobs));
     if (spans_ > 1) partials_.reserve(jobs * group_, spans_, padded_width(value_format_.width));
     std::vector<std::unique_ptr<Worker>> workers(threads);
@@ -128,7 +130,10 @@ class SparseAttention {
   void run_span(int64_t job, int64_t span, Worker& worker) {
     select(job, span, worker.slots);
     const int64_t count = worker.slots.size(), head = job % heads_;
-    if (count > 0) worker.slots.resize(count + 2 * kTileKeys, worker.slots.back());
+    if (count > 0) {
+      worker.slots.resize(count + 2 * kTileKeys, worker.slots.back());
+      has_keys_[job] = true;
+    }
 
     const AttentionForm form{worker.keys.format(), call_.key_rope.shape[3], worker.values.format(),
                              call_.scale, bfloat16_suffices()};
@@ -164,7 +169,8 @@ class SparseAttention {
     if (call_.lse.given())
       *reinterpret_cast<float*>(row_of(call_.lse, job, head)) = partial.log_sum_exp();
     if (!sinks_.empty()) partial.add_sink(sinks_[head]);
-    partial.finish(kernels_, value_format_, call_.out.dtype, row_of(call_.out, job, head));
+    partial.finish(kernels_, has_keys_[job], value_format_, call_.out.dtype,
+                   row_of(call_.out, job, head));
   }
 
   const Kernels& kernels_;
@@ -173,6 +179,7 @@ class SparseAttention {
   const int64_t heads_, group_;
   const RowFormat value_format_;
   std::vector<float> sinks_;
+  std::vector<std::atomic<bool>> has_keys_;  // for each job
   int64_t spans_ = 1;
   SpanResults partials_;  // for [job][member of its group]
 };

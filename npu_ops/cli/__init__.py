@@ -5,7 +5,9 @@ import math
 import sys
 from collections.abc import Sequence
 
+from npu_ops import settings
 from npu_ops.backends import BACKENDS
+from npu_ops.backends.cpu import extension
 from npu_ops.bench import SUITES
 from npu_ops.cli import bench, check, info
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
@@ -46,9 +48,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_settings() -> None:
+    """A command may override a setting, but the user's own program would fail on it."""
+    settings.choice("NPU_OPS_BACKEND", BACKENDS)
+    settings.flag("NPU_OPS_CHECK")
+    if extension.unusable() is None:
+        extension.isa_name()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        _check_settings()
         if arguments.command == "info":
             return info.run()
         if arguments.command == "check":

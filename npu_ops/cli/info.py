@@ -14,6 +14,7 @@ from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
 from npu_ops.cli import targets
 from npu_ops.cli.table import print_table
+from npu_ops.errors import BackendUnavailable
 
 
 def _cpu_name() -> str:
@@ -49,6 +50,13 @@ def print_facts(facts: dict[str, str]) -> None:
     print()
 
 
+def _chosen(op: str, device: str) -> str:
+    try:
+        return npu_ops.describe_backend(op, device)
+    except BackendUnavailable as error:
+        return f"none, under NPU_OPS_BACKEND: {error}"
+
+
 def run() -> int:
     usable = ", ".join(extension.USABLE_ISAS) or "none"
     print_facts(machine() | {"usable sets": usable, "threads": str(torch.get_num_threads())})
@@ -67,6 +75,6 @@ def run() -> int:
     print_table(("back end", "usable", "why"), backends)
     print()
     devices = "cpu", *targets.accelerators()
-    ops = [(op, *(npu_ops.describe_backend(op, each) for each in devices)) for op in dispatch.OPS]
+    ops = [(op, *(_chosen(op, each) for each in devices)) for op in dispatch.OPS]
     print_table(("op", *(f"back end for {each} tensors" for each in devices)), ops)
     return 0

@@ -66,7 +66,8 @@ def sparse_attention(
         if ranks.checks_values:
             call._replace(batch=batch).check_values()
         positions, end = call.indices, batch.rows(query.device).end[..., None, None]
-        own = (positions >= 0) & (positions < end) & shard.holds(positions)
+        seen = (positions >= 0) & (positions < end)
+        own = seen & shard.holds(positions)
         part, lse = npu_ops.sparse_attention(
             query,
             key,
@@ -91,9 +92,12 @@ def sparse_attention(
         whole = lse.logaddexp(
             sinks.detach().float()[:, None] if call.layout == "BNSD" else sinks.detach().float()
         )
-    shares = (lses - whole).exp().masked_fill(lses == -torch.inf, 0)
     merged = torch.zeros(shape, dtype=torch.float32, device=query.device)
-    for share, each in zip(shares, outs, strict=True):
-        merged.addcmul_(share[..., None], each)
+    for own_lse, each in zip(lses[..., None], outs, strict=True):
+        merged += ((own_lse - whole[..., None]).exp() * each).where(own_lse != -torch.inf, 0)
+    # A rank whose logits are all -inf adds nothing, but if every rank's are, there is no softmax.
+    has_keys = seen.any(-1).repeat_interleave(call.query.shape[2] // seen.shape[2], 2)
+    undefined = from_canonical(has_keys, call.layout) & (lse == -torch.inf)
+    merged.masked_fill_(undefined[..., None], torch.nan)
     result = library.deliver(merged.to(query.dtype), out)
     return (result, lse) if return_lse else result

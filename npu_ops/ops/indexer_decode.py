@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_ops import checks, dispatch
 from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
 from npu_ops.checks import Integers
-from npu_ops.layout import Batch, Placement, check_table
+from npu_ops.layout import Batch, Placement, as_table
 from npu_ops.ops import indexer_configs, library
 from npu_ops.ops.indexer_configs import Sizes
 from npu_ops.ops.indexer_inputs import check_limits
@@ -106,7 +106,7 @@ def _decode(
     checks.check_rank("act_seq_key", key_lens, 1, "[B]")
     checks.check_kind("act_seq_key", key_lens, checks.INDEX_DTYPES, device)
     requests = key_lens.shape[0]
-    check_table(block_table, requests, device)
+    block_table = as_table(block_table, requests, device)
     each = tokens // requests if requests else 0
     if each * requests != tokens:
         expected = f"the same number of tokens for each of act_seq_key's {requests} requests"

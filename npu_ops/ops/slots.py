@@ -10,8 +10,8 @@ from npu_ops.layout import (
     LAYOUTS,
     Batch,
     Placement,
+    as_table,
     check_layout,
-    check_table,
     describe_queries,
     to_canonical,
 )
@@ -72,7 +72,7 @@ def _slots(
     checks.check_between("page_size", page_size, 1)
     positions = to_canonical(indices, layout)
     requests, queries = describe_queries(positions, layout, query_lens)
-    check_table(block_table, requests, indices.device)
+    block_table = as_table(block_table, requests, indices.device)
     keys = Placement(checks.INT32_MAX + 1, page_size, False, block_table, None, "")
     checks.check_size("block_table", keys.capacity, 0, checks.MAX_KEYS, "keys a request")
 

@@ -105,6 +105,7 @@ def check_and_convert(
             "query_rope" if query_rope is None else "key_rope", "both ropes or neither", None
         )
     index_rows = *query_rows[:axis], kv_heads, *query_rows[axis + 1 :]
+    indices = checks.shaped_if_empty(indices, (*index_rows, 0))
     _check_rows("indices", indices, index_rows, checks.INDEX_DTYPES, device, 0, checks.MAX_TOP_K)
     checks.check_tensor("sinks", sinks, (heads,), checks.WIDE_FLOAT_DTYPES, device)
 

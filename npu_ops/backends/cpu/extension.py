@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops import checks, settings
 from npu_ops.backends.interface import Call
 from npu_ops.errors import BackendUnavailable
 
@@ -34,10 +34,8 @@ def unusable() -> str | None:
 
 
 def isa_name() -> str:
-    forced = os.environ.get(ISA_VARIABLE)
-    if not forced:
+    if (name := settings.choice(ISA_VARIABLE, _ISA_NAMES)) is None:
         return USABLE_ISAS[0]
-    name = checks.as_choice(ISA_VARIABLE, forced, _ISA_NAMES)
     if name not in USABLE_ISAS:
         offered = ", ".join(USABLE_ISAS)
         raise BackendUnavailable(f"{ISA_VARIABLE} asks for {name}; this CPU has {offered}")

@@ -36,7 +36,7 @@ def _attend(call: AttendCall, query: Tensor, ends: Tensor) -> Tensor:
         weights, decay = (logits - peak).exp(), (earlier_peak - peak).exp()
         out = out * decay + torch.einsum("qhgk,khd->qhgd", weights, value)
         total = total * decay + weights.sum(-1, keepdim=True)
-    return out / total.clamp(min=1)  # the largest weight is 1, unless there is no key
+    return out / total.where(ends[:, None, None, None] > 0, 1)
 
 
 @torch.no_grad()

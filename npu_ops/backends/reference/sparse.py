@@ -39,7 +39,7 @@ def _attend(call: SparseCall, block: tuple[int, slice], request: Tensor, end: Te
     values = _gather(call.value, call.value_scale, where).where(seen.mT, 0)
     call.out[block] = (weights.where(seen, 0) @ values).flatten(1, 2)
     if call.lse is not None:
-        call.lse[block] = lse.flatten(1)
+        call.lse[block] = lse.where(lse != torch.inf, torch.nan).flatten(1)  # as the weights are
 
 
 @torch.no_grad()

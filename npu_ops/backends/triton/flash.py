@@ -16,6 +16,8 @@ from npu_ops.backends.triton.views import (
 )
 
 _LOG2_OF_E = tl.constexpr(math.log2(math.e))
+# The least peak of a query that has keys. Only one that has none keeps a peak of -inf.
+LEAST_PEAK = tl.constexpr(-3.4028234663852886e38)
 
 
 class Rows(NamedTuple):
@@ -80,10 +82,11 @@ def _finish(
     """`peak` is in powers of two, `total` is the weights' sum beside it, and `sums` is chunks."""
     if results.lse is not None:
         tl.store(at(results.lse, outer, inner, heads), (peak + tl.log2(total)) / _LOG2_OF_E, real)
+    no_share = tl.where(peak == -float("inf"), 0.0, float("nan"))
     empty = total == 0
     if results.sinks is not None:
         total += tl.exp2(load_float(at(results.sinks, heads), real) * _LOG2_OF_E - peak)
-    share = tl.where(empty, 0.0, 1 / total)[:, None]
+    share = tl.where(empty, no_share, 1 / total)[:, None]
     for i in tl.static_range(len(sums)):
         channels = i * sums[i].shape[1] + tl.arange(0, sums[i].shape[1])[None, :]
         address = at(results.out, outer, inner, heads[:, None], channels)
@@ -142,7 +145,8 @@ def attend(
             logits = _products(asked_rope, ropes, logits)
         logits = tl.where(seen[None, :], logits * (scale * _LOG2_OF_E), -float("inf"))
 
-        earlier_peak, peak = peak, tl.maximum(peak, tl.max(logits, 1))
+        floor = tl.where(seen, LEAST_PEAK, -float("inf"))[None, :]
+        earlier_peak, peak = peak, tl.maximum(peak, tl.max(tl.maximum(logits, floor), 1))
         base = tl.where(peak == -float("inf"), 0.0, peak)
         weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(earlier_peak - base)
         total = total * decay + tl.sum(weights, 1)

@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from npu_ops.backends.triton.flash import LEAST_PEAK
 from npu_ops.backends.triton.views import Value
 
 TILE = gl.constexpr(64)  # heads and keys
@@ -170,6 +171,8 @@ def attend(
 
     total = gl.convert_layout(gl.sum(totals, 1), gl.SliceLayout(1, _SUMS))
     largest = gl.convert_layout(peak, gl.SliceLayout(1, _SUMS))
+    if start < stop:  # `used` ends at a key, so the query has one
+        largest = gl.maximum(largest, LEAST_PEAK)
     heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, _SUMS))
     real, place = heads < HEADS, (row * HEADS + heads) * gl.num_programs(1) + gl.program_id(1)
     if partial_sums is not None:
@@ -181,11 +184,11 @@ def attend(
     else:
         if lse is not None:
             gl.store(lse + place, (largest + gl.log2(total)) / _LOG2_OF_E, real)
-        empty = total == 0
+        empty, no_share = total == 0, gl.where(largest == -float("inf"), 0.0, float("nan"))
         if sinks is not None:
             total += gl.exp2(gl.load(sinks + heads, real).to(gl.float32) * _LOG2_OF_E - largest)
         # Through shared memory, so that the stores are 16 bytes wide.
-        asked.store((sums * gl.where(empty, 0.0, 1 / total)[:, None]).to(dtype))
+        asked.store((sums * gl.where(empty, no_share, 1 / total)[:, None]).to(dtype))
         heads = first_head + gl.arange(0, TILE, by_row)[:, None]
         items = (row * HEADS + heads) * _LATENT + _channels(_LATENT, _FLOATS)
         gl.store(out + items, asked.load(_FLOATS), heads < HEADS)

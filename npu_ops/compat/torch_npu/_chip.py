@@ -80,4 +80,8 @@ def has_values(tensor: Tensor) -> bool:
 
 def backend() -> str | None:
     """The torch_npu back end calls the stand-in, which must not call it back."""
-    return "reference" if os.environ.get("NPU_OPS_BACKEND", "").lower() == "torch_npu" else None
+    return (
+        "reference"
+        if os.environ.get("NPU_OPS_BACKEND", "").strip().lower() == "torch_npu"
+        else None
+    )
