@@ -39,7 +39,8 @@ for axes, run, by_op in zip(grid[:, 0], runs, panels, strict=True):
     axes.set_title(run["machine"].get("gpu", run["machine"]["cpu"]), loc="left")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(alpha=0.3)
-ticks = [1, 2, 5, 10, 20, 50, 100, 200]
+ticks = [1, 1.5, 2, 3, 5, 7]
 axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-axes.set_xlabel("speed-up over the peer in each case; a cross misses its target")
+axes.minorticks_off()
+axes.set_xlabel("speed-up over the baseline in each case; a cross misses its target")
 picture.savefig(options.picture, dpi=90)
