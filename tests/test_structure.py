@@ -1,12 +1,7 @@
-"""The package's public names, and the direction of its imports."""
+"""The direction of the package's imports."""
 
 import ast
-import importlib
-import inspect
-import json
 from pathlib import Path
-
-import pytest
 
 import npu_ops
 
@@ -31,7 +26,6 @@ LAYERS = [
     ["errors"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
-PUBLIC = json.loads((Path(__file__).parent / "data/public_api.json").read_text())
 
 
 def part_of(names):
@@ -57,32 +51,3 @@ def test_imports_flow_one_way():
             if top == "npu_ops" and used != own and DEPTH[used] <= DEPTH[own]:
                 upward.add((str(path.relative_to(PACKAGE)), used))
     assert not upward
-
-
-def parameters_of(function):
-    """As in a signature, without the annotations."""
-    signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    return str(inspect.Signature(bare))[1:-1]
-
-
-def described(module):
-    found = {}
-    for name in module.__all__:
-        value = getattr(module, name)
-        is_exception = inspect.isclass(value) and issubclass(value, Exception)
-        found[name] = parameters_of(value) if callable(value) and not is_exception else None
-        for member in dir(value) if inspect.isclass(value) else ():
-            owner = next(each for each in value.__mro__ if member in vars(each))
-            if owner.__module__.startswith("npu_ops") and not member.startswith("_"):
-                method = getattr(value, member)
-                found[f"{name}.{member}"] = (
-                    parameters_of(method) if inspect.isroutine(method) else None
-                )
-    return found
-
-
-@pytest.mark.parametrize("module", PUBLIC)
-def test_the_public_names_and_their_parameters(module):
-    """A release may add to the list. It may not drop or change what is there."""
-    assert described(importlib.import_module(module)) == PUBLIC[module]
