@@ -45,7 +45,7 @@ class BuildWithOwnFlags(build_ext):
         )
 
 
-patterns = ["*/*.cpp", f"isa/{platform.machine()}/*.cpp"]
+patterns = ["*/*.cpp", "ops/*/*.cpp", f"isa/{platform.machine()}/*.cpp"]
 setup(
     ext_modules=[
         Extension(

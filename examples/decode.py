@@ -13,7 +13,8 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops import testing
-from npu_ops.bench import peers, timing  # internal; used only for the comparison at the end
+from npu_ops.bench import indexer_baselines as peers
+from npu_ops.bench import timing
 
 HEADS, WIDTH, PAGE_SIZE, TOP_K = 64, 128, 128, 2048
 

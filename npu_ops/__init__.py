@@ -1,34 +1,35 @@
 """PyTorch operators for DeepSeek-V3.2 sparse attention."""
 
-from npu_ops.backends.calls.decoder import DecoderInfo
+from npu_ops import _pickle_names
 from npu_ops.cache import CacheUsage, KVCache, PagedCache, PrefixStore
 from npu_ops.dispatch import describe_backend
 from npu_ops.errors import BackendUnavailable, CacheFileError, CacheFull, ParametersInvalid
-from npu_ops.ops.attention_mask import build_attention_mask
-from npu_ops.ops.block_dequant import block_dequant
-from npu_ops.ops.block_quant import npu_dynamic_block_quant
-from npu_ops.ops.decoder_info import AttentionScales, build_decoder_info
-from npu_ops.ops.dynamic_quant import npu_dynamic_quant
-from npu_ops.ops.fa_block_quant import fa_block_quant_preprocess
-from npu_ops.ops.indexer import lightning_indexer, lightning_indexer_scores
-from npu_ops.ops.indexer_compute import lightning_indexer_decode_compute
-from npu_ops.ops.indexer_configs import LightningIndexerConfigs
-from npu_ops.ops.indexer_decode import lightning_indexer_decode
-from npu_ops.ops.mask_config import BlockSparse, MaskConfig
-from npu_ops.ops.packed_views import PackedViews, packed_views
-from npu_ops.ops.packing import pack_tokens, unpack_tokens
-from npu_ops.ops.per_token_quant import (
+from npu_ops.integrations.pypto_graph import lightning_indexer_decode_compute
+from npu_ops.ops.attention.sparse import sparse_attention
+from npu_ops.ops.indexer.configs import LightningIndexerConfigs
+from npu_ops.ops.indexer.decode import lightning_indexer_decode
+from npu_ops.ops.indexer.lightning_indexer import lightning_indexer, lightning_indexer_scores
+from npu_ops.ops.indexer.prolog import indexer_prolog
+from npu_ops.ops.indexer.topk import topk
+from npu_ops.ops.kv_cache.packed_views import PackedViews, packed_views
+from npu_ops.ops.kv_cache.slots import positions_to_slots
+from npu_ops.ops.kv_cache.write import write_cache, write_quantised_cache
+from npu_ops.ops.metadata.calls import DecoderInfo
+from npu_ops.ops.metadata.decoder_info import AttentionScales, build_decoder_info
+from npu_ops.ops.metadata.mask import build_attention_mask
+from npu_ops.ops.metadata.mask_config import BlockSparse, MaskConfig
+from npu_ops.ops.metadata.packing import pack_tokens, unpack_tokens
+from npu_ops.ops.metadata.rotary import rotary_inv_freq
+from npu_ops.ops.metadata.rotary_config import RotaryConfig
+from npu_ops.ops.quantisation.block import npu_dynamic_block_quant
+from npu_ops.ops.quantisation.dequant import block_dequant
+from npu_ops.ops.quantisation.dynamic import npu_dynamic_quant
+from npu_ops.ops.quantisation.fa_block import fa_block_quant_preprocess
+from npu_ops.ops.quantisation.per_token import (
     masked_per_token_quant,
     per_token_quant,
     per_token_quant_padding,
 )
-from npu_ops.ops.prolog import indexer_prolog
-from npu_ops.ops.rotary import rotary_inv_freq
-from npu_ops.ops.rotary_config import RotaryConfig
-from npu_ops.ops.slots import positions_to_slots
-from npu_ops.ops.sparse_attention import sparse_attention
-from npu_ops.ops.topk import topk
-from npu_ops.ops.write_cache import write_cache, write_quantised_cache
 
 __version__ = "0.1.0"
 
@@ -73,3 +74,5 @@ __all__ = [
     "write_cache",
     "write_quantised_cache",
 ]
+
+_pickle_names.register()

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from npu_ops import checks, settings
+from npu_ops._core import checks, settings
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.interface import Backend, Call, KernelMissing
 from npu_ops.errors import BackendUnavailable

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 
 LAYOUTS = ("BSND", "BNSD", "TND")
 _AXES = {"BSND": "[B, S, N, D]", "BNSD": "[B, N, S, D]", "TND": "[T, N, D]"}

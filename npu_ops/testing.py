@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.layout import LAYOUTS
-from npu_ops.ops.indexer_inputs import DTYPES
+from npu_ops.ops.indexer.inputs import DTYPES
 
 __all__ = ["assert_scores_close", "assert_valid_selection", "decode_inputs", "indexer_inputs"]
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
-import triton_fixture
 
 from npu_ops.backends.cpu.extension import USABLE_ISAS
+
+from support import triton_fixture
 
 pytest_plugins = ["npu_ops.compat.pytest_plugin"]
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "isa/kernels.h"
+#include "kernels/interface.h"
 
 namespace npu_ops {
 

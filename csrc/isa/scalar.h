@@ -2,7 +2,7 @@
 #pragma once
 
 #define NPU_OPS_LANES 4
-#include "kernels/vector.h"
+#include "kernels/common/vector.h"
 
 namespace npu_ops {
 namespace {

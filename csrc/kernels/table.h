@@ -2,19 +2,19 @@
 // them.
 #pragma once
 
-#include "kernels/attend_narrow.h"
-#include "kernels/attend_wide.h"
-#include "kernels/decode.h"
-#include "kernels/encode.h"
-#include "kernels/limit.h"
-#include "kernels/measure.h"
-#include "kernels/rope.h"
-#include "kernels/row_codec.h"
-#include "kernels/scale_rule.h"
-#include "kernels/score.h"
-#include "kernels/select.h"
-#include "kernels/stage.h"
-#include "kernels/widen.h"
+#include "kernels/attention/attend_narrow.h"
+#include "kernels/attention/attend_wide.h"
+#include "kernels/attention/stage.h"
+#include "kernels/common/widen.h"
+#include "kernels/indexer/limit.h"
+#include "kernels/indexer/rope.h"
+#include "kernels/indexer/score.h"
+#include "kernels/indexer/select.h"
+#include "kernels/kv_cache/row_codec.h"
+#include "kernels/quantisation/decode.h"
+#include "kernels/quantisation/encode.h"
+#include "kernels/quantisation/measure.h"
+#include "kernels/quantisation/scale_rule.h"
 
 namespace npu_ops {
 namespace {

@@ -2,16 +2,16 @@
 
 #include <array>
 
-#include "ops/attend.h"
-#include "ops/cache_writers.h"
-#include "ops/decoder_info.h"
-#include "ops/dequantise.h"
-#include "ops/indexer.h"
-#include "ops/prolog.h"
-#include "ops/quantise.h"
-#include "ops/row_codec.h"
-#include "ops/sparse_attention.h"
-#include "ops/topk.h"
+#include "ops/attention/attend.h"
+#include "ops/attention/sparse_attention.h"
+#include "ops/indexer/indexer.h"
+#include "ops/indexer/prolog.h"
+#include "ops/indexer/topk.h"
+#include "ops/kv_cache/cache_writers.h"
+#include "ops/kv_cache/row_codec.h"
+#include "ops/metadata/decoder_info.h"
+#include "ops/quantisation/dequantise.h"
+#include "ops/quantisation/quantise.h"
 
 namespace npu_ops {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "isa/kernels.h"
+#include "kernels/interface.h"
 
 namespace npu_ops {
 

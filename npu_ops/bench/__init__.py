@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from npu_ops.bench import cache, decoder, indexer, patched, quant, sharded, sparse, topk, writers
+from npu_ops.bench import attention as sparse
+from npu_ops.bench import indexer, patched, sharded, topk, writers
+from npu_ops.bench import kv_cache as cache
+from npu_ops.bench import metadata as decoder
+from npu_ops.bench import quantisation as quant
 from npu_ops.bench.results import Result
 
 # Each takes the seconds to spend on one comparison.

@@ -12,10 +12,10 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops import testing
-from npu_ops.bench import gpu_peers
-from npu_ops.bench.quant import token_formula
+from npu_ops.bench import gpu_baselines as gpu_peers
+from npu_ops.bench.attention import LATENT, PAGE_SIZE, ROPE, SCALE
+from npu_ops.bench.quantisation import token_formula
 from npu_ops.bench.results import Figure, Result
-from npu_ops.bench.sparse import LATENT, PAGE_SIZE, ROPE, SCALE
 from npu_ops.bench.timing import Work, best_times
 
 DECODES = ((1, 131072), (16, 32768), (64, 65536))  # requests, and keys in each

@@ -9,7 +9,7 @@ import torch
 import npu_ops
 from npu_ops import testing
 from npu_ops.backends.cpu import extension
-from npu_ops.bench import peers
+from npu_ops.bench import indexer_baselines as peers
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.timing import Work, best_times, peak_bytes, torch_threads
 

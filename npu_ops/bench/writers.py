@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops.backends.reference.codecs import butterflies
+from npu_ops.backends.reference.kv_cache.codec import butterflies
 from npu_ops.bench.results import Figure, Result
 from npu_ops.bench.timing import Work, best_times
 

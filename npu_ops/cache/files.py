@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.cache import drafts
 from npu_ops.cache import layout as layouts
 from npu_ops.cache.layout import Layout

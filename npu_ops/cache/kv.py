@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from npu_ops import checks, dispatch
+from npu_ops import dispatch
+from npu_ops._core import checks
 from npu_ops.cache import kv_format
 from npu_ops.cache.kv_format import SIDES
 from npu_ops.cache.layout import FilePath
 from npu_ops.cache.pool import CacheUsage, PagedCache, Ranges, as_seq
 from npu_ops.cache.undo import atomically
 from npu_ops.errors import CacheFileError
-from npu_ops.ops.kv_attend import kv_attend
+from npu_ops.ops.attention.kv_attend import kv_attend
 
 
 class KVCache:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops import cache_modes, checks
+from npu_ops._core import checks
 from npu_ops.cache.layout import DTYPES, Stream
-from npu_ops.ops.kv_codec import kv_decode, kv_encode
+from npu_ops.formats import keys as cache_modes
+from npu_ops.ops.kv_cache.codec import kv_decode, kv_encode
 
 SIDES = ("key", "value")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npu_ops import checks
+from npu_ops._core import checks
 
 MAX_PAGE_SIZE = 1 << 20
 MAX_PAGE_BYTES = 1 << 32

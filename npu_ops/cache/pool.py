@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.cache import drafts, files, pickling
 from npu_ops.cache.layout import FilePath, Layout, Streams, as_directory, as_layout, as_path
 from npu_ops.cache.page_table import Held, PageTable

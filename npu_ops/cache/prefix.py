@@ -15,13 +15,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
+from npu_ops._core.checks import Integers
 from npu_ops.cache import files
 from npu_ops.cache.layout import FilePath, Layout, as_directory
 from npu_ops.cache.page_table import Held
 from npu_ops.cache.pool import PagedCache, as_seq
 from npu_ops.cache.undo import UndoLog, atomically
-from npu_ops.checks import Integers
 from npu_ops.errors import CacheFileError
 
 

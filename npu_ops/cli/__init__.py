@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from npu_ops import settings
+from npu_ops._core import settings
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
 from npu_ops.bench import SUITES

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from npu_ops import checks
-from npu_ops.chips import CHIPS
+from npu_ops._core import checks
+from npu_ops.backends.ascend.chips import CHIPS
 from npu_ops.compat import torch_npu
 from npu_ops.compat.torch_npu import _chip
 

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import npu_ops
-from npu_ops import checks
-from npu_ops.checks import Integers
+from npu_ops._core import checks
+from npu_ops._core import op as library
+from npu_ops._core.checks import Integers
 from npu_ops.distributed.ranks import Ranks, facts_of
 from npu_ops.distributed.shard import Shard, of_whole_requests
 from npu_ops.layout import from_canonical
-from npu_ops.ops import library, sparse_inputs
+from npu_ops.ops.attention import inputs as sparse_inputs
 
 
 def sparse_attention(

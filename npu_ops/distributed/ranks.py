@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npu_ops import checks, dispatch
+from npu_ops import dispatch
+from npu_ops._core import checks
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
 from npu_ops.layout import Batch
 

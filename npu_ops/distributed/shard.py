@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.layout import Batch, Placement
 
 

@@ -1,10 +1,11 @@
 """A small valid call of each op that reaches a C++ entry point, as (function, keywords)."""
 
-import problems
-import sparse_problems
 import torch
 
 import npu_ops
+
+from support.inputs import attention as sparse_problems
+from support.inputs import indexer as problems
 
 FLOATS, CODES = sparse_problems.FLOATS, [torch.int8, torch.float8_e4m3fn]
 SIZES = [1, 2, 3, 16, 17, 64, 130]

@@ -3,13 +3,14 @@
 import math
 import random
 
-import problems
 import torch
 from torch.utils._pytree import tree_leaves
 
 import npu_ops
-from fuzz.calls import FAMILIES
 from npu_ops.backends.cpu.extension import USABLE_ISAS, forced_isa
+
+from fuzz.calls import FAMILIES
+from support.inputs import indexer as problems
 
 INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 2, 15, 16, 17, 257, 2**31, 2**32 + 1, 2**63 - 1]
 REALS = [math.nan, math.inf, -math.inf, -0.0, -1.0, 1e-45, 1e-320, 3e38, 1e300]

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "ops/attend.h"
-#include "ops/row_codec.h"
+#include "ops/attention/attend.h"
+#include "ops/kv_cache/row_codec.h"
 #include "support.h"
 
 namespace selftest {

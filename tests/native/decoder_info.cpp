@@ -1,4 +1,4 @@
-#include "ops/decoder_info.h"
+#include "ops/metadata/decoder_info.h"
 
 #include "support.h"
 

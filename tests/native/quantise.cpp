@@ -1,9 +1,9 @@
-#include "ops/quantise.h"
+#include "ops/quantisation/quantise.h"
 
 #include <cmath>
 
 #include "core/numbers.h"
-#include "ops/dequantise.h"
+#include "ops/quantisation/dequantise.h"
 #include "support.h"
 
 namespace selftest {

@@ -1,4 +1,4 @@
-#include "ops/sparse_attention.h"
+#include "ops/attention/sparse_attention.h"
 
 #include <cmath>
 

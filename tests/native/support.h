@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/tensor.h"
-#include "isa/kernels.h"
+#include "kernels/interface.h"
 
 namespace selftest {
 

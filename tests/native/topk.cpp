@@ -1,4 +1,4 @@
-#include "ops/topk.h"
+#include "ops/indexer/topk.h"
 
 #include <algorithm>
 

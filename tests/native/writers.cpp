@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "ops/cache_writers.h"
-#include "ops/prolog.h"
+#include "ops/indexer/prolog.h"
+#include "ops/kv_cache/cache_writers.h"
 #include "support.h"
 
 namespace selftest {

@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #define NPU_OPS_LANES 4
-#include "kernels/vector.h"
+#include "kernels/common/vector.h"
 
 namespace npu_ops {
 namespace {

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define NPU_OPS_LANES 8
-#include "kernels/vector.h"
+#include "kernels/common/vector.h"
 
 namespace npu_ops {
 namespace {

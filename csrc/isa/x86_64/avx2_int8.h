@@ -4,7 +4,7 @@
 #pragma once
 
 #include "isa/x86_64/avx2.h"
-#include "kernels/tile.h"
+#include "kernels/indexer/tile.h"
 
 namespace npu_ops {
 namespace {

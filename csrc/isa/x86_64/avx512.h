@@ -8,7 +8,7 @@
 #include <immintrin.h>
 
 #define NPU_OPS_LANES 16
-#include "kernels/vector.h"
+#include "kernels/common/vector.h"
 
 namespace npu_ops {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "isa/x86_64/avx512.h"
-#include "kernels/dot.h"
+#include "kernels/indexer/dot.h"
 
 namespace npu_ops {
 namespace {

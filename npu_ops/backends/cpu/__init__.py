@@ -1,10 +1,14 @@
 """Adapters to the C++ kernels in csrc."""
 
-from npu_ops.backends.calls.decoder import DECODER_OPS
-from npu_ops.backends.calls.quantise import QUANTISING_OPS
-from npu_ops.backends.calls.sparse import WriteCall
-from npu_ops.backends.cpu import cache, decoder, extension, indexer, quantise, sparse, topk
+from npu_ops.backends.cpu import attention as sparse
+from npu_ops.backends.cpu import extension, indexer, topk
+from npu_ops.backends.cpu import kv_cache as cache
+from npu_ops.backends.cpu import metadata as decoder
+from npu_ops.backends.cpu import quantisation as quantise
 from npu_ops.backends.interface import Backend, Kernel
+from npu_ops.ops.attention.calls import WriteCall
+from npu_ops.ops.metadata.calls import DECODER_OPS
+from npu_ops.ops.quantisation.calls import QUANTISING_OPS
 
 BACKEND = Backend(
     name="cpu",

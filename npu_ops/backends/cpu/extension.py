@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops import checks, settings
+from npu_ops._core import checks, settings
 from npu_ops.backends.interface import Call
 from npu_ops.errors import BackendUnavailable
 

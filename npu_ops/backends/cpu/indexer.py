@@ -1,6 +1,6 @@
-from npu_ops.backends.calls.indexer import IndexerCall
 from npu_ops.backends.cpu.extension import Launched, launch
 from npu_ops.backends.interface import readable
+from npu_ops.ops.indexer.calls import IndexerCall
 
 
 def run(call: IndexerCall) -> Launched:

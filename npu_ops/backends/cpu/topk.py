@@ -1,7 +1,7 @@
 import torch
 
-from npu_ops.backends.calls.indexer import TopkCall
 from npu_ops.backends.cpu.extension import Launched, launch
+from npu_ops.ops.indexer.calls import TopkCall
 
 
 def refusal(call: TopkCall) -> str | None:

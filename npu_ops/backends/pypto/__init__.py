@@ -1,7 +1,8 @@
 """Our tiled Ascend kernels. Forced on CPU tensors, they run in PyPTO's interpreter."""
 
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.pypto import indexer, launch, quantise
+from npu_ops.backends.pypto import indexer, launch
+from npu_ops.backends.pypto import quantisation as quantise
 
 _QUANTISE = Kernel(quantise.run, quantise.refusal)
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from npu_ops import checks
-from npu_ops.backends.calls.indexer import Tiling
+from npu_ops._core import checks
 from npu_ops.backends.pypto import indexer, launch
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
+from npu_ops.ops.indexer.calls import Tiling
 
 # Each argument's dtype and axes. The capital axes, and k, cannot be dynamic.
 _KINDS: dict[str, tuple[str, tuple[str | int, ...]]] = {

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from npu_ops.backends import ascend
-from npu_ops.backends.calls.indexer import IndexerCall, Tiling
+from npu_ops._core.constraints import Sizes, first_reason, why_not
+from npu_ops.backends.ascend import operands as ascend
 from npu_ops.backends.pypto import launch
 from npu_ops.backends.pypto.launch import Launch
-from npu_ops.limits import Sizes, first_reason, why_not
+from npu_ops.ops.indexer.calls import IndexerCall, Tiling
 
 _HEADS, _WIDTHS, _PAGE_SIZES = Sizes(128, step=16), Sizes(256, step=32), Sizes(1024, step=16)
 _TOP_K = Sizes(2048)

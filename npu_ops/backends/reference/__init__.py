@@ -1,18 +1,16 @@
 """Plain PyTorch on any device: each op's definition, and the last fallback."""
 
-from npu_ops.backends.calls.decoder import DECODER_OPS
-from npu_ops.backends.calls.quantise import QUANTISING_OPS
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.reference import (
-    attend,
-    codecs,
-    decoder,
-    indexer,
-    quantise,
-    sparse,
-    topk,
-    writers,
-)
+from npu_ops.backends.reference.attention import kv_attend as attend
+from npu_ops.backends.reference.attention import sparse
+from npu_ops.backends.reference.indexer import lightning_indexer as indexer
+from npu_ops.backends.reference.indexer import topk
+from npu_ops.backends.reference.kv_cache import codec as codecs
+from npu_ops.backends.reference.kv_cache import write as writers
+from npu_ops.backends.reference.metadata import decoder_info as decoder
+from npu_ops.backends.reference.quantisation import quantise
+from npu_ops.ops.metadata.calls import DECODER_OPS
+from npu_ops.ops.quantisation.calls import QUANTISING_OPS
 
 BACKEND = Backend(
     name="reference",

@@ -1,7 +1,9 @@
 """Calls into the vendor's operators."""
 
 from npu_ops.backends.interface import Backend, Kernel
-from npu_ops.backends.torch_npu import attention, indexer, quantise, scatter, vendor
+from npu_ops.backends.torch_npu import attention, indexer, vendor
+from npu_ops.backends.torch_npu import kv_cache as scatter
+from npu_ops.backends.torch_npu import quantisation as quantise
 
 _INDEXER = Kernel(indexer.run, indexer.refusal)
 _BLOCK_QUANT = Kernel(quantise.by_block, quantise.block_refusal)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from npu_ops.backends.calls.sparse import SparseCall
+from npu_ops._core.constraints import first_reason, why_not
+from npu_ops.backends.ascend.chips import ABSORBED_MLA, PER_TILE
 from npu_ops.backends.torch_npu import batch, vendor
-from npu_ops.chips import ABSORBED_MLA, PER_TILE
 from npu_ops.layout import is_alias
-from npu_ops.limits import first_reason, why_not
+from npu_ops.ops.attention.calls import SparseCall
 
 _FLOAT, _QUANTISED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
 _ROPE_BYTE, _SCALE_BYTE, _ROW_BYTES = 512, 640, 656

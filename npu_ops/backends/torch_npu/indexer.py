@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from npu_ops.backends import ascend
-from npu_ops.backends.calls.indexer import IndexerCall, IndexerInputs
+from npu_ops._core.constraints import first_reason
+from npu_ops.backends.ascend import operands as ascend
+from npu_ops.backends.ascend.chips import HALVES
 from npu_ops.backends.interface import Made
 from npu_ops.backends.torch_npu import batch, vendor
-from npu_ops.chips import HALVES
-from npu_ops.limits import first_reason
+from npu_ops.ops.indexer.calls import IndexerCall, IndexerInputs
 
 _PER_TOKEN_AND_HEAD = 0
 

@@ -6,8 +6,8 @@ import re
 import sys
 from typing import Any
 
+from npu_ops.backends.ascend.chips import CHIPS, Chip
 from npu_ops.backends.interface import KernelMissing
-from npu_ops.chips import CHIPS, Chip
 
 # torch_npu can be asked for neither; it says so when the operator is called.
 _CANN_LACKS_IT = re.compile(r"aclnn\w+GetWorkspaceSize not (in|found)|check CANN version")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops import cache_modes
 from npu_ops.cli.comparisons.target import REFERENCE, Case, Cases, Target, check_equal, normal
-from npu_ops.ops.kv_codec import kv_decode, kv_encode
+from npu_ops.formats import keys as cache_modes
+from npu_ops.ops.kv_cache.codec import kv_decode, kv_encode
 
 
 def _encode(values: Tensor, mode: str, backend: str) -> Any:

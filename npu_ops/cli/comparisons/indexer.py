@@ -9,7 +9,7 @@ import npu_ops
 from npu_ops import testing
 from npu_ops.cli.comparisons.target import REFERENCE, Case, Cases, Target, check_equal
 from npu_ops.layout import LAYOUTS
-from npu_ops.ops.indexer_inputs import DTYPES
+from npu_ops.ops.indexer.inputs import DTYPES
 
 _KEY_LENS, _TOP_K = (2500, 0, 131), 256
 _DECODES = ((_KEY_LENS, 2), ((70_000, 1), 3))

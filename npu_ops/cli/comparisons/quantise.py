@@ -6,7 +6,7 @@ import torch
 
 import npu_ops
 from npu_ops.cli.comparisons.target import REFERENCE, Case, Cases, Target, check_equal
-from npu_ops.ops import quant_inputs
+from npu_ops.ops.quantisation import inputs as quant_inputs
 
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _FORMATS = [{"dst_type": code} for code in _CODES]

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops import checks, codes
-from npu_ops.chips import ABSORBED_MLA, PER_TILE
+from npu_ops._core import checks
+from npu_ops._core.constraints import why_not
+from npu_ops.backends.ascend.chips import ABSORBED_MLA, PER_TILE
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
+from npu_ops.formats import quantised as codes
 from npu_ops.layout import describe_batch, from_canonical, to_canonical
-from npu_ops.limits import why_not
 
 _VENDOR_NAMES = {"indices": "sparse_indices", "scale": "scale_value"} | _lengths.names("kv")
 _SHARP = 2.0**30  # the log-sum-exp of logits this much larger is their maximum

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops import checks, codes
-from npu_ops.chips import Chip
+from npu_ops._core import checks
+from npu_ops._core.constraints import why_not
+from npu_ops.backends.ascend.chips import Chip
 from npu_ops.errors import ParametersInvalid
-from npu_ops.limits import why_not
+from npu_ops.formats import quantised as codes
 
 current: Chip | None = None
 [_HIFLOAT8_NUMBER] = codes.FORMATS[codes.HIFLOAT8].numbers

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops import checks
-from npu_ops.chips import HALVES
+from npu_ops._core import checks
+from npu_ops._core.constraints import listed, why_not
+from npu_ops.backends.ascend.chips import HALVES
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
-from npu_ops.limits import listed, why_not
 
 _VENDOR_NAMES = {
     "query_scale": "query_dequant_scale",

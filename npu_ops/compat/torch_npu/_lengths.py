@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_ops import checks
-from npu_ops.checks import Integers
+from npu_ops._core import checks
+from npu_ops._core.checks import Integers
+from npu_ops._core.constraints import why_not
 from npu_ops.compat.torch_npu import _chip
-from npu_ops.limits import why_not
 
 ALL_TOKENS = 2**63 - 1
 _NO_MASK, _CAUSAL = 0, 3

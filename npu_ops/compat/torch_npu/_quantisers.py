@@ -3,8 +3,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import npu_ops
-from npu_ops import checks, codes
+from npu_ops._core import checks
 from npu_ops.compat.torch_npu import _chip
+from npu_ops.formats import quantised as codes
 
 _A2_COLUMNS = 128
 

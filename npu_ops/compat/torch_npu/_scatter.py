@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from npu_ops import checks
-from npu_ops.backends.reference.writers import put
+from npu_ops._core import checks
+from npu_ops.backends.reference.kv_cache.write import put
 from npu_ops.compat.torch_npu import _chip
 
 

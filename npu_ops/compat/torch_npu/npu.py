@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from typing import NoReturn
 
-from npu_ops.chips import Chip
+from npu_ops.backends.ascend.chips import Chip
 from npu_ops.compat.torch_npu import _chip
 
 config = SimpleNamespace(allow_internal_format=False)

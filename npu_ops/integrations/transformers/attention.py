@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb_interleave
 
 import npu_ops
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.integrations.transformers import attachments, forwards, indexer
 from npu_ops.integrations.transformers.families import Family
 from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPages, Pass

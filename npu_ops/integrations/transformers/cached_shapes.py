@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.integrations.transformers import attachments
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}

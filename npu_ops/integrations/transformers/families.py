@@ -6,7 +6,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.integrations.transformers.releases import check_release
 
 

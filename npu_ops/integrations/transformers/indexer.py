@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.integrations.transformers import attachments, forwards
 from npu_ops.integrations.transformers.families import Family
 from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPages, Pass

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.cache import PagedCache
 from npu_ops.cache.layout import FilePath
-from npu_ops.cache_modes import DTYPES
+from npu_ops.formats.keys import DTYPES
 from npu_ops.integrations.transformers import attachments, families
 from npu_ops.integrations.transformers.padding import Padding, read_mask
 from npu_ops.integrations.transformers.pooled_cache import PooledCache

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.cache import PagedCache, kv_format
 from npu_ops.cache.kv_format import SIDES
 from npu_ops.cache.layout import FilePath

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_ops import checks
+from npu_ops._core import checks
 
 
 class Padding(NamedTuple):

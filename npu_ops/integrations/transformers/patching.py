@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from transformers import DynamicCache
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.integrations.transformers import attention, families, forwards, indexer
 from npu_ops.integrations.transformers.latent_cache import LatentCache
-from npu_ops.ops.sparse_inputs import CODES
+from npu_ops.ops.attention.inputs import CODES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _FORWARD_ARGUMENTS = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from npu_ops import checks
+from npu_ops._core import checks
 from npu_ops.cache import PagedCache
 from npu_ops.cache.undo import UndoLog, assign, atomically
 

@@ -2,7 +2,7 @@
 
 import transformers
 
-from npu_ops import checks
+from npu_ops._core import checks
 
 _SUPPORTED = ("5.26", "5.27")
 

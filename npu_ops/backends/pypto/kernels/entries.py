@@ -7,9 +7,9 @@ A new size of a `_FREE` axis needs no new compilation. Without CANN they compile
 
 import pypto
 
-from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto.kernels import indexer, quantise
 from npu_ops.backends.pypto.kernels.scoring import Inputs
+from npu_ops.ops.indexer.calls import Tiling
 
 _FREE, _FIXED = pypto.DYNAMIC, pypto.STATIC
 # The loop steps that get workspace, and so can run, at the same time.

@@ -9,11 +9,11 @@ from functools import partial
 
 import pypto
 
-from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto.kernels import scoring, selection
 from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, each, stage, steps
 from npu_ops.backends.pypto.kernels.scoring import Inputs
 from npu_ops.backends.pypto.kernels.selection import Ranked
+from npu_ops.ops.indexer.calls import Tiling
 
 _SEGMENT_TILES = 8
 _MERGE_STEPS = (_SEGMENT_TILES, 2)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pypto
 
-from npu_ops.backends.calls.indexer import Tiling
 from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, joined, window
+from npu_ops.ops.indexer.calls import Tiling
 
 # The fixpipe applies both on the way to fp16. The factor is never undone, as it keeps the order.
 _RELU_AND_SCALE = {"scale": 1 / 2048, "relu_type": pypto.ReLuType.RELU}

@@ -1,0 +1,131 @@
+// What each instruction set provides. These functions never allocate, schedule or check.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tensor.h"
+#include "kernels/attention/interface.h"
+
+namespace npu_ops {
+
+// The widest vector, in 32-bit lanes. Buffers that take whole-vector stores have this much slack.
+constexpr int kMaxLanes = 16;
+// A multiple of every instruction set's key tile, so spans of it leave no tile partly filled.
+constexpr int kTileMultiple = 192;
+
+struct IndexerShape {
+  int64_t heads;
+  int64_t width;
+  bool ascend_rounding;
+};
+
+struct QueryRow {
+  const char* values;
+  int64_t head_stride;
+  int64_t channel_stride;
+  const float* weights;
+  const float* scales;
+};
+
+// A packed query, and which keys of a span it sees: scores[0] is for key `first`.
+struct RowInSpan {
+  const void* packed_query;
+  int64_t first;
+  int64_t last;  // one past
+  float* scores;
+};
+
+// Consecutive keys of one request, with their pages already looked up.
+struct KeySpan {
+  const char* const* keys;  // `count` addresses, then kTileMultiple more that are safe to read
+  const float* scales;      // likewise
+  int64_t count;
+  int64_t channel_stride;
+};
+
+// The indexer's inner loops for one input dtype.
+struct Scorer {
+  int64_t (*packed_query_bytes)(const IndexerShape&);  // a multiple of 64
+  int64_t (*tile_bytes)(const IndexerShape&);
+  void (*pack_query)(const IndexerShape&, const QueryRow&, void* packed);
+  void (*score)(const IndexerShape&, const KeySpan&, const RowInSpan* rows, int row_count,
+                void* tile);
+  // Issues nothing but this scorer's multiply instruction; returns the multiply-adds done.
+  int64_t (*run_at_limit)(int64_t rounds);
+  // Heads of more channels than `widest` go to `wider`.
+  int64_t widest;
+  const Scorer* wider;
+};
+
+// A rank is an int32 that orders as its score does, with -0.0 equal to 0.0 and NaN lowest.
+constexpr int32_t kLowestRank = INT32_MIN;
+
+// Rows of adjacent 16-bit or 32-bit floats, cut into blocks from the top left.
+struct BlockTile {
+  const char* values;
+  const char* next_values;  // of the tile to prefetch
+  DType dtype;
+  int64_t row_stride;
+  int64_t rows, columns, block_rows, block_columns;
+};
+
+struct ScaleRule {
+  bool fastdeploy;              // or else Ascend's
+  float largest_code, ceiling;  // for Ascend's
+  bool fine_grained;            // for FastDeploy's, whose codes are e4m3
+  bool power_of_two;
+  float least_peak = 0;  // for Ascend's
+};
+
+// Each is [block row][block column] for one tile, padded to a multiple of kMaxLanes.
+struct BlockArrays {
+  float* peaks;  // the largest finite size, negated if the block holds NaN or infinity
+  float* scales;
+  float *factors, *divisors;  // a code is round(x * factor / divisor)
+  float* reciprocals;         // of the divisors; 0 marks a block that needs care
+};
+
+struct CodeTile {
+  char* codes;
+  DType dtype;
+  int64_t row_stride;
+};
+
+struct CodeRow {
+  const char* codes;
+  DType dtype;
+  int64_t columns, block_columns;
+  const float* scales;
+};
+
+// One token's angles. The channels that turn are 2 * pairs from `first` on.
+struct Rope {
+  const float *cos, *sin;  // one for each pair; if interleaved, for each channel, with sin's sign
+  int64_t first, pairs;
+  bool interleaved;
+};
+
+struct Kernels {
+  Scorer int8, float8, bfloat16, float16, float32;
+
+  // out[i] = float(source[i * stride]), for any float dtype of 16 bits or more.
+  void (*widen)(const char* source, int64_t stride, DType dtype, int64_t count, float* out);
+
+  // Lists, by position, the scores whose rank reaches `floor`, and returns how many. Once k are
+  // listed, a rank equal to the floor can no longer win and is left out.
+  int64_t (*shortlist)(const float* scores, int64_t count, int32_t floor, int64_t k, int32_t* ranks,
+                       int32_t* positions);
+  int64_t (*count_above)(const int32_t* ranks, int64_t count, int32_t bar);
+
+  // Quantisation's three steps: the peaks; the other arrays; the codes.
+  void (*measure_blocks)(const BlockTile&, float* peaks);
+  void (*scale_blocks)(const ScaleRule&, const BlockArrays&, int64_t count);
+  void (*encode_blocks)(const BlockTile&, const ScaleRule&, const BlockArrays&, const CodeTile&);
+  void (*decode_row)(const CodeRow&, DType dtype, char* out);
+
+  AttentionKernels attention;
+  // Turns `count` fp32 rows in place, and then takes their Hadamard transform if asked.
+  void (*rotate_index_rows)(const Rope&, bool hadamard, float* rows, int64_t count, int64_t width);
+};
+
+}  // namespace npu_ops

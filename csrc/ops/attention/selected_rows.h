@@ -1,0 +1,34 @@
+// Reads a tile of selected rows from one tensor of a cache, in place where its layout allows.
+#pragma once
+
+#include "core/scratch.h"
+#include "kernels/interface.h"
+#include "ops/batch.h"
+
+namespace npu_ops {
+
+class SelectedRows {
+ public:
+  // `values` is [outer, inner, heads, width], and `scales`, for codes, [outer, inner, heads,
+  // groups].
+  SelectedRows(const Kernels& kernels, const Tensor& values, const Tensor& scales);
+
+  RowFormat format() const { return format_; }
+  // Takes 2 * kTileKeys slots: the tile's, then those to prefetch. Valid until the next call.
+  TileRows tile(const Batch::Slot* slots, int64_t head);
+
+ private:
+  void gather_scales(const Batch::Slot* slots, int64_t head);
+  void copy_as_floats(const Batch::Slot* slots, int64_t head);
+
+  const Kernels& kernels_;
+  const Tensor &values_, &scales_;
+  const int64_t group_width_;
+  const bool in_place_;
+  const RowFormat format_;
+  const char *starts_[2 * kTileKeys], *upcoming_scales_[kTileKeys];
+  Scratch<float> floats_, group_scales_;
+  Scratch<char> codes_;
+};
+
+}  // namespace npu_ops

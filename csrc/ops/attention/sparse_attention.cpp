@@ -1,0 +1,215 @@
+#include "ops/attention/sparse_attention.h"
+
+#include <atomic>
+#include <memory>
+
+#include "core/parallel.h"
+#include "ops/attention/flash.h"
+#include "ops/attention/selected_rows.h"
+
+namespace npu_ops {
+namespace {
+
+// Fewer keys than this do not repay a thread's own copy of the queries.
+constexpr int64_t kLeastSpan = 2 * kTileKeys;
+constexpr int64_t kSlotsPerTask = 1 << 14;
+
+// Calls visit(position, its address in `beside`) for one row of `indices`, over all heads.
+template <class Visit>
+void for_each_position(const Tensor& indices, const Tensor& beside, int64_t row, Visit visit) {
+  const int64_t outer = row / indices.shape[1], inner = row % indices.shape[1];
+  for (int64_t head = 0; head < indices.shape[2]; ++head) {
+    const char* const positions = indices.at(outer, inner, head);
+    char* const others = beside.at(outer, inner, head);
+    for (int64_t i = 0; i < indices.shape[3]; ++i) {
+      visit(indices.integer_at(positions + i * indices.stride[3]), others + i * beside.stride[3]);
+    }
+  }
+}
+
+// Whether `value` is `key`'s first channels.
+bool starts_alike(const Tensor& key, const Tensor& value) {
+  return key.data == value.data && key.dtype == value.dtype && value.shape[3] <= key.shape[3] &&
+         std::equal(key.stride, key.stride + Tensor::kMaxRank, value.stride);
+}
+
+struct alignas(64) Worker {
+  Worker(const Kernels& kernels, const SparseCall& call)
+      : keys(kernels, call.key, call.key_scale),
+        rope(kernels, call.key_rope, no_scales),
+        values(kernels, call.value, call.value_scale) {}
+
+  const Tensor no_scales;
+  SelectedRows keys, rope, values;
+  std::vector<Batch::Slot> slots;
+  QueryBlock block;
+  Stage stage;
+};
+
+// A job is one query token's heads that share a KV head.
+class SparseAttention {
+ public:
+  SparseAttention(const Kernels& kernels, const SparseCall& call)
+      : kernels_(kernels),
+        call_(call),
+        batch_(call.layout, call.query, call.key),
+        heads_(call.key.shape[2]),
+        group_(call.query.shape[2] / heads_),
+        value_format_{Codec::kFloat32, call.value.shape[3]} {
+    for (size_t row = 0; row < batch_.rows().size(); ++row) {
+      const int64_t keys = batch_.rows()[row].keys;
+      bool bad = false;
+      if (keys >= 0)
+        for_each_position(call.indices, call.indices, row, [&](int64_t position, char*) {
+          bad |= position < -1 || position >= keys;
+        });
+      if (bad) throw OutOfRange("a position is out of range");
+    }
+    if (call.sinks.given()) {
+      sinks_.resize(call.sinks.shape[0]);
+      kernels.widen(call.sinks.data, call.sinks.stride[0], call.sinks.dtype, sinks_.size(),
+                    sinks_.data());
+    }
+  }
+
+  void run(int threads) {
+    const int64_t jobs = batch_.rows().size() * heads_, k = call_.indices.shape[3];
+    if (jobs == 0) return;
+    has_keys_ = std::vector<std::atomic<bool>>(jobs);
+    spans_ = std::clamp<int64_t>(k / kLeastSpan, 1, ceil_div(threads, jobs));
+    if (spans_ > 1) partials_.reserve(jobs * group_, spans_, padded_width(value_format_.width));
+    std::vector<std::unique_ptr<Worker>> workers(threads);
+    parallel_for(jobs * spans_, threads, [&](int64_t task, int index) {
+      if (!workers[index]) workers[index] = std::make_unique<Worker>(kernels_, call_);
+      run_span(task / spans_, task % spans_, *workers[index]);
+    });
+    parallel_for(spans_ > 1 ? ceil_div(jobs * group_, kMaxLanes) : 0, threads,
+                 [&](int64_t task, int) {
+                   for (int64_t i = task * kMaxLanes;
+                        i < lesser((task + 1) * kMaxLanes, jobs * group_); ++i) {
+                     finish(partials_.merged(i), i / group_, i % group_);
+                   }
+                 });
+  }
+
+ private:
+  bool values_are_keys() const {
+    const Tensor &key_scale = call_.key_scale, &value_scale = call_.value_scale;
+    return starts_alike(call_.key, call_.value) &&
+           (!key_scale.given() || (starts_alike(key_scale, value_scale) &&
+                                   call_.key.shape[3] / key_scale.shape[3] ==
+                                       call_.value.shape[3] / value_scale.shape[3]));
+  }
+
+  bool bfloat16_suffices() const {
+    const auto fits = [](const Tensor& x) {
+      return x.dtype == DType::kBFloat16 || item_bytes(x.dtype) == 1;
+    };
+    return fits(call_.query) && fits(call_.query_rope) && fits(call_.key) && fits(call_.key_rope) &&
+           fits(call_.value);
+  }
+
+  char* row_of(const Tensor& tensor, int64_t job, int64_t head) const {
+    const int64_t row = job / heads_;
+    return tensor.at(row / tensor.shape[1], row % tensor.shape[1], head);
+  }
+
+  void select(int64_t job, int64_t span, std::vector<Batch::Slot>& slots) const {
+    const Tensor& indices = call_.indices;
+    const Row& row = batch_.rows()[job / heads_];
+    const int64_t k = indices.shape[3];
+    slots.clear();
+    const char* const positions = row_of(indices, job, job % heads_);
+    for (int64_t i = k * span / spans_; i < k * (span + 1) / spans_; ++i) {
+      const int64_t position = indices.integer_at(positions + i * indices.stride[3]);
+      if (position >= 0 && position < row.end)
+        slots.push_back(batch_.locate(row.request, position));
+    }
+  }
+
+  void run_span(int64_t job, int64_t span, Worker& worker) {
+    select(job, span, worker.slots);
+    const int64_t count = worker.slots.size(), head = job % heads_;
+    if (count > 0) {
+      worker.slots.resize(count + 2 * kTileKeys, worker.slots.back());
+      has_keys_[job] = true;
+    }
+
+    const AttentionForm form{worker.keys.format(), call_.key_rope.shape[3], worker.values.format(),
+                             call_.scale, bfloat16_suffices()};
+    worker.block.reset(kernels_, form, group_, worker.stage, [&](int64_t i, float* out) {
+      for (const Tensor* part : {&call_.query, &call_.query_rope}) {
+        if (!part->shape[3]) continue;
+        kernels_.widen(row_of(*part, job, head * group_ + i), part->stride[3], part->dtype,
+                       part->shape[3], out);
+        out += padded_width(part->shape[3]);
+      }
+      return count;
+    });
+
+    for (int64_t first = 0; first < count; first += kTileKeys) {
+      const Batch::Slot* const slots = &worker.slots[first];
+      Tile tile{first,
+                lesser(kTileKeys, count - first),
+                worker.keys.tile(slots, head),
+                {},
+                {},
+                values_are_keys()};
+      if (form.rope_width) tile.rope = worker.rope.tile(slots, head);
+      tile.values = tile.values_are_keys ? tile.keys : worker.values.tile(slots, head);
+      worker.block.add_tile(tile, worker.stage);
+    }
+    worker.block.read(worker.stage, [&](int64_t i, Partial& partial) {
+      spans_ == 1 ? finish(partial, job, i) : partials_.keep(job * group_ + i, span, partial);
+    });
+  }
+
+  void finish(Partial& partial, int64_t job, int64_t member) const {
+    const int64_t head = job % heads_ * group_ + member;
+    if (call_.lse.given())
+      *reinterpret_cast<float*>(row_of(call_.lse, job, head)) = partial.log_sum_exp();
+    if (!sinks_.empty()) partial.add_sink(sinks_[head]);
+    partial.finish(kernels_, has_keys_[job], value_format_, call_.out.dtype,
+                   row_of(call_.out, job, head));
+  }
+
+  const Kernels& kernels_;
+  const SparseCall& call_;
+  const Batch batch_;
+  const int64_t heads_, group_;
+  const RowFormat value_format_;
+  std::vector<float> sinks_;
+  std::vector<std::atomic<bool>> has_keys_;  // for each job
+  int64_t spans_ = 1;
+  SpanResults partials_;  // for [job][member of its group]
+};
+
+}  // namespace
+
+void sparse_attention(const Kernels& kernels, const SparseCall& call, int threads) {
+  SparseAttention(kernels, call).run(threads);
+}
+
+void positions_to_slots(const Placement& queries, const Tensor& indices, const Tensor& block_table,
+                        int64_t page_size, const Tensor& slots, int threads) {
+  const Batch batch({block_table.shape[0], queries, {}, false, {}}, indices, Tensor{});
+  const int64_t rows = batch.rows().size(), capacity = block_table.shape[1] * page_size;
+  const int64_t rows_per_task = ceil_div(kSlotsPerTask, indices.shape[2] * indices.shape[3] + 1);
+  parallel_for(ceil_div(rows, rows_per_task), threads, [&](int64_t task, int) {
+    for (int64_t i = task * rows_per_task; i < lesser(rows, (task + 1) * rows_per_task); ++i) {
+      const Row row = batch.rows()[i];
+      for_each_position(indices, slots, i, [&](int64_t position, char* out) {
+        int64_t& slot = *reinterpret_cast<int64_t*>(out) = -1;
+        if (row.keys < 0 || position == -1) return;
+        if (position < 0 || position >= capacity) throw OutOfRange("a position is out of range");
+        // The capacity fits 32 bits, whose division is several times faster.
+        const uint32_t entry = uint32_t(position) / uint32_t(page_size);
+        const int64_t page = block_table.integer(row.request, entry);
+        if (page < 0 || page > INT32_MAX) throw OutOfRange("a page is out of range");
+        slot = (page - entry) * page_size + position;
+      });
+    }
+  });
+}
+
+}  // namespace npu_ops

@@ -1,0 +1,28 @@
+// Attention over selected positions. Shapes and dtypes are the caller's to check; a bad length,
+// page or position throws OutOfRange before any write.
+#pragma once
+
+#include "kernels/interface.h"
+#include "ops/batch.h"
+
+namespace npu_ops {
+
+// The tensors are [outer, inner, heads, ...]. The ropes, scales, sinks and lse are optional.
+struct SparseCall {
+  BatchLayout layout;
+  Tensor query, query_rope;
+  Tensor key, key_rope, value, key_scale, value_scale;
+  Tensor indices;  // a row for each KV head
+  Tensor sinks;    // [query heads]
+  float scale;
+  Tensor out;  // with contiguous rows
+  Tensor lse;
+};
+
+void sparse_attention(const Kernels& kernels, const SparseCall& call, int threads);
+
+// `indices` and `slots` are [outer, inner, heads, k].
+void positions_to_slots(const Placement& queries, const Tensor& indices, const Tensor& block_table,
+                        int64_t page_size, const Tensor& slots, int threads);
+
+}  // namespace npu_ops

@@ -1,0 +1,1 @@
+"""What every op is built from: its declaration, argument checks and outputs."""

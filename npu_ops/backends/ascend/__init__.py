@@ -1,0 +1,1 @@
+"""What the torch_npu and pypto back ends share."""

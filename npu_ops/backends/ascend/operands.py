@@ -1,0 +1,61 @@
+"""What the two Ascend back ends share: their indexers take the same operands."""
+
+import torch
+from torch import Tensor
+
+from npu_ops._core.constraints import listed
+from npu_ops.ops.indexer.calls import IndexerCall, IndexerInputs
+
+_LARGEST_INT32 = torch.iinfo(torch.int32).max
+
+
+def why_not_indexer(call: IndexerCall) -> str | None:
+    if call.scores is not None:
+        return "it does not return scores"
+    return None if call.inputs.batch.key_ranges is None else "it does not take key_ranges"
+
+
+def why_not_key_scale(inputs: IndexerInputs, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    """Converting them would copy the cache's scales on every call, and might lose their range."""
+    if inputs.key_scale is None or inputs.key_scale.dtype in dtypes:
+        return None
+    if not dtypes:
+        return "it takes no key_scale with unquantised keys"
+    return f"key_scale: expected {listed(dtypes)}, got {listed([inputs.key_scale.dtype])}"
+
+
+def key_scale(inputs: IndexerInputs, dtype: torch.dtype) -> Tensor:
+    if inputs.key_scale is not None:
+        return inputs.key_scale
+    return inputs.key.new_ones(inputs.key.shape[:-1], dtype=dtype)
+
+
+def head_factors(
+    inputs: IndexerInputs, weights_dtype: torch.dtype, scale_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Return weights and query scales in these dtypes, which select the same keys."""
+    weights, scale = inputs.weights, inputs.query_scale
+    in_range = inputs.ascend_rounding or scale_dtype != torch.float16
+    if (
+        in_range
+        and scale is not None
+        and (weights.dtype, scale.dtype) == (weights_dtype, scale_dtype)
+    ):
+        return weights, scale
+    return torch.ones_like(weights, dtype=weights_dtype), head_product(inputs, scale_dtype)
+
+
+def head_product(inputs: IndexerInputs, dtype: torch.dtype) -> Tensor:
+    product = inputs.weights.float()
+    if inputs.query_scale is not None:
+        product = product * inputs.query_scale.float()
+    if dtype == torch.float16 and not inputs.ascend_rounding:
+        # A positive factor on a whole row keeps its order, and this one keeps it in fp16's range.
+        largest = product.abs().amax(-1, keepdim=True)
+        product = product / largest.clamp(min=torch.finfo(torch.float32).tiny)
+    return product.to(dtype)
+
+
+def by_rising_position(indices: Tensor) -> Tensor:
+    rising = (indices & _LARGEST_INT32).sort().values  # -1 becomes the largest
+    return rising.masked_fill(rising == _LARGEST_INT32, -1)

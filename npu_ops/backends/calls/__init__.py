@@ -1,1 +1,0 @@
-"""Each op's call, as every back end receives it."""

@@ -1,0 +1,69 @@
+"""Sparse attention as gather, softmax and a weighted sum; and the slots of positions."""
+
+import torch
+from torch import Tensor
+
+from npu_ops.ops.attention.calls import SlotsCall, SparseCall
+
+_GATHERED_AT_ONCE = 1 << 23
+
+
+def _gather(cache: Tensor, scales: Tensor | None, where: tuple[Tensor, ...]) -> Tensor:
+    rows = cache[where].float()
+    if scales is None:
+        return rows
+    groups: Tensor = rows.unflatten(-1, (scales.shape[-1], -1))
+    return (groups * scales[where].float()[..., None]).flatten(-2)
+
+
+def _attend(call: SparseCall, block: tuple[int, slice], request: Tensor, end: Tensor) -> None:
+    """Shapes are [rows, KV heads, a head's group or the selected keys, channels]."""
+    positions, heads = call.indices[block].long(), call.key.shape[2]
+    seen = ((positions >= 0) & (positions < end[:, None, None]))[:, :, None]
+    slots = call.batch.keys.locate(request[:, None, None], positions * seen[:, :, 0])
+    where = *slots, torch.arange(heads, device=call.device)[:, None]
+
+    def products(query: Tensor, key: Tensor, scales: Tensor | None) -> Tensor:
+        grouped: Tensor = query[block].float().unflatten(1, (heads, -1))
+        return grouped @ _gather(key, scales, where).mT
+
+    logits = products(call.query, call.key, call.key_scale)
+    if call.query_rope is not None and call.key_rope is not None:
+        logits += products(call.query_rope, call.key_rope, None)
+    logits = (logits * call.scale).where(seen, -torch.inf)
+    lse = logits.logsumexp(-1, keepdim=True)
+    weights = logits.softmax(-1)
+    if call.sinks is not None:
+        weights = weights * (lse - call.sinks.float().view(heads, -1, 1)).sigmoid()
+
+    values = _gather(call.value, call.value_scale, where).where(seen.mT, 0)
+    call.out[block] = (weights.where(seen, 0) @ values).flatten(1, 2)
+    if call.lse is not None:
+        call.lse[block] = lse.where(lse != torch.inf, torch.nan).flatten(1)  # as the weights are
+
+
+@torch.no_grad()
+def attend(call: SparseCall) -> None:
+    batch, (_, _, heads, k) = call.batch, call.indices.shape
+    if call.has_no_work:
+        call.attend_to_nothing()
+        return
+    rows = batch.rows(call.device)
+    per_key = heads * max(call.key.shape[3], call.value.shape[3]) + call.query.shape[2]
+    step = max(1, _GATHERED_AT_ONCE // (k * per_key))
+    for outer in range(batch.queries.outer):
+        for first in range(0, batch.queries.inner, step):
+            block = outer, slice(first, first + step)
+            with torch._C._DisableAutocast():
+                _attend(call, block, rows.request[block], rows.end[block])
+
+
+def to_slots(call: SlotsCall) -> None:
+    keys, positions = call.batch.keys, call.indices.long()
+    if 0 in (call.batch.requests, keys.capacity):
+        call.out.fill_(-1)
+        return
+    request, live = call.batch.live_rows(call.device)
+    used = live[..., None, None] & (positions >= 0) & (positions < keys.capacity)
+    page, offset = keys.locate(request[..., None, None], positions * used)
+    call.out.copy_((page * keys.inner + offset).where(used, -1))

@@ -1,0 +1,90 @@
+"""Writes into a paged cache, and the indexer's prolog."""
+
+import torch
+from torch import Tensor
+
+from npu_ops.backends.reference.kv_cache.codec import butterflies
+from npu_ops.backends.reference.quantisation.quantise import by_ascend_rule
+from npu_ops.ops.attention.calls import PrologCall, WriteCall
+from npu_ops.ops.quantisation.calls import AscendRule, Block
+
+
+def without_skips(target: Tensor, indices: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
+    """Make every row of `indices` [n, axes] point into `target`, to the same effect.
+
+    A row that was outside it repeats a kept one, so that no shape depends on the values.
+    """
+    kept = (indices >= 0).all(1)
+    for axis, column in enumerate(indices.unbind(1)):
+        kept &= column < target.shape[axis]
+    source = torch.where(kept, torch.arange(len(kept), device=kept.device), kept.int().argmax())
+    indices = indices[source] * kept.any()
+    return indices, torch.where(kept.any(), updates[source], target[indices[:1].unbind(1)])
+
+
+def as_indexable(tensor: Tensor) -> Tensor:
+    """Few devices can index fp8."""
+    return (
+        tensor.view(torch.int8) if tensor.itemsize == 1 and tensor.is_floating_point() else tensor
+    )
+
+
+def put(target: Tensor, indices: Tensor, updates: Tensor) -> None:
+    if target.numel() and updates.numel():
+        target = as_indexable(target.detach())
+        indices, updates = without_skips(target, indices, as_indexable(updates))
+        target[indices.unbind(1)] = updates
+
+
+def quantised(
+    x: Tensor, dtype: torch.dtype, groups: int, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    """Return codes like x, and float32 [..., groups], by DeepSeek's rule."""
+    rule = AscendRule(127 if dtype == torch.int8 else 448, 0.0, 1e-4, power_of_two)
+    block = Block(1, x.shape[-1] // groups)
+    codes, scales = by_ascend_rule(x.float()[..., None, :], block, rule, dtype, per_tensor=False)
+    return codes[..., 0, :].view(dtype), scales[..., 0, :]
+
+
+@torch.no_grad()
+def write(call: WriteCall) -> None:
+    cache, slots, rows, scale_cache, power_of_two = call
+    page_size = max(1, cache.shape[1])
+    indices = torch.stack([slots // page_size, slots % page_size], 1).long()
+    if scale_cache is not None:
+        rows, scales = quantised(rows, cache.dtype, scale_cache.shape[-1], power_of_two)
+        put(scale_cache, indices, scales.to(scale_cache.dtype))
+    put(cache, indices, rows.to(cache.dtype))
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn each pair of x's channels. `cos` and `sin` have one entry a pair."""
+    pairs, axis = cos.shape[-1], -1 if interleaved else -2
+    a, b = x.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+
+
+@torch.no_grad()
+def prolog(call: PrologCall) -> None:
+    _, heads, width = call.query.shape
+    cos, sin = call.cos.float()[:, None], call.sin.float()[:, None]
+    first = width - 2 * cos.shape[-1] if call.rope_last else 0
+    end = first + 2 * cos.shape[-1]
+
+    def rotated(x: Tensor) -> Tensor:
+        turned = rope(x[..., first:end], cos, sin, call.interleaved)
+        x = torch.cat([x[..., :first], turned, x[..., end:]], -1)
+        return butterflies(x) * width**-0.5 if call.hadamard else x
+
+    weight, bias = call.norm_weight.float(), call.norm_bias.float()
+    key = torch.layer_norm(call.key.float(), [width], weight, bias, call.eps)[:, None]
+    write(
+        WriteCall(call.key_cache, call.slots, rotated(key), call.key_scale_cache, call.power_of_two)
+    )
+
+    query = rotated(call.query.float())
+    if call.query_scale is not None:
+        query, scales = quantised(query, call.out.dtype, 1, call.power_of_two)
+        call.query_scale.copy_(scales[..., 0])
+    call.out.copy_(query)
+    call.weights_out.copy_(call.weights.float() * (heads * width) ** -0.5)

@@ -1,0 +1,1 @@
+"""A batch's offsets, masks and rotary frequencies."""

@@ -1,0 +1,1 @@
+"""Quantisation to 8 bits, and its inverse."""

@@ -1,0 +1,107 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from npu_ops.formats import hifloat8
+from npu_ops.formats.quantised import HIFLOAT8
+from npu_ops.ops.quantisation.calls import (
+    AscendRule,
+    Block,
+    DequantiseCall,
+    FastDeployRule,
+    QuantiseCall,
+)
+
+
+def block_max(sizes: Tensor, block: Block) -> Tensor:
+    """[..., M, N] -> [..., block rows, block columns]. Ragged edges count as padded with zeros."""
+    rows, columns = sizes.shape[-2:]
+    padded = pad(sizes, (0, -columns % block.columns, 0, -rows % block.rows))
+    blocks: Tensor = padded.unflatten(-1, (-1, block.columns)).unflatten(-3, (-1, block.rows))
+    return blocks.amax((-3, -1))
+
+
+def spread(per_block: Tensor, block: Block, like: Tensor) -> Tensor:
+    """The inverse in shape: each block's value at each of its elements."""
+    row, column = (torch.arange(size, device=like.device) for size in like.shape[-2:])
+    return per_block[..., row // block.rows, :][..., column // block.columns]
+
+
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    """A true division. Given a Python number, a GPU would multiply by its reciprocal."""
+    return values / values.new_full((), divisor)
+
+
+def _up_to_power_of_two(sizes: Tensor) -> Tensor:
+    return ((sizes.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+
+def to_bytes(values: Tensor, largest: float, dtype: torch.dtype) -> Tensor:
+    """Saturate and round to the format, with one code for NaN."""
+    values = values.clamp(-largest, largest)
+    if dtype == HIFLOAT8:
+        return hifloat8.encode(values)
+    if dtype == torch.int8:
+        return values.nan_to_num(0.0).round().to(dtype).view(torch.uint8)
+    return values.to(dtype).view(torch.uint8).masked_fill(values.isnan(), 0x7F)
+
+
+def by_ascend_rule(
+    x: Tensor, block: Block, rule: AscendRule, dtype: torch.dtype, per_tensor: bool
+) -> tuple[Tensor, Tensor]:
+    amax = block_max(x.abs().nan_to_num(0.0, 0.0), block)
+    if per_tensor:
+        amax = amax.amax().view(1, 1, 1, 1)
+    scale = _divided(amax.clamp(min=rule.least_peak), rule.largest_code)
+    scale = (_up_to_power_of_two(scale) if rule.power_of_two else scale).clamp(max=rule.ceiling)
+    divisor = scale.masked_fill(scale == 0, 1.0)
+    quotient = x / (divisor if per_tensor else spread(divisor, block, x))
+    return to_bytes(quotient, rule.largest_code, dtype), scale
+
+
+def by_fastdeploy_rule(x: Tensor, block: Block, rule: FastDeployRule) -> tuple[Tensor, Tensor]:
+    amax = block_max(x.abs(), block)
+    # Huge blocks are shrunk first, so that no product overflows. NaN spreads to its whole block.
+    shrink = torch.ones_like(amax).masked_fill(amax > 2.0**100, 2.0**-32)
+    shrink = shrink.masked_fill(~amax.isfinite(), torch.nan)
+    x = x * spread(shrink, block, x)
+
+    span = (amax * shrink).clamp(min=1e-10) * (7 if rule.fine_grained else 1)
+    scale = _divided(span, 448)
+    if rule.power_of_two:
+        scale = _up_to_power_of_two(scale.nan_to_num(1.0).clamp(min=1e-10))
+        quotient = x / spread(scale, block, x)
+    else:
+        quotient = x * 448 / spread(span, block, x)
+    scale = (scale / shrink).masked_fill(shrink.isnan(), torch.nan)
+    return to_bytes(quotient, 448, torch.float8_e4m3fn), scale
+
+
+@torch.no_grad()
+def quantise(call: QuantiseCall) -> None:
+    call.scales.zero_()
+    if call.x.numel() == 0:
+        return
+    x = call.x.float()
+    if call.smooth is not None:
+        groups = call.groups()
+        x = x * call.smooth.float()[0 if groups is None else groups]
+    if isinstance(call.rule, AscendRule):
+        codes, scales = by_ascend_rule(x, call.block, call.rule, call.codes.dtype, call.per_tensor)
+    else:
+        codes, scales = by_fastdeploy_rule(x, call.block, call.rule)
+    if call.live_rows is not None:
+        unused = (torch.arange(x.shape[2], device=call.device) >= call.live_rows[:, None])[
+            ..., None
+        ]
+        codes, scales = codes.masked_fill(unused, 0), scales.masked_fill(unused, 0.0)
+    call.codes.view(torch.uint8).copy_(codes)
+    call.scales[:, :, : scales.shape[2]] = scales
+
+
+@torch.no_grad()
+def dequantise(call: DequantiseCall) -> None:
+    if call.codes.numel() == 0:
+        return
+    values = hifloat8.decode(call.codes) if call.codes.dtype == HIFLOAT8 else call.codes.float()
+    call.out.copy_(values * spread(call.scales.float(), call.block, values))

@@ -1,0 +1,99 @@
+"""npu_dynamic_block_quant and npu_dynamic_quant."""
+
+from typing import Any
+
+import torch
+
+from npu_ops._core.constraints import first_reason
+from npu_ops.backends.interface import Made
+from npu_ops.backends.torch_npu import vendor
+from npu_ops.formats.quantised import FORMATS
+from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
+
+_BY_BLOCK, _BY_ROW = "npu_dynamic_block_quant", "npu_dynamic_quant"
+
+
+def block_refusal(call: QuantiseCall) -> str | None:
+    if call.x.numel() == 0:
+        return None
+    dtypes, block = (call.x.dtype, call.codes.dtype), _block(call)
+    limit = vendor.chip().why_not_block_quant(*dtypes, *block, _dst_type_max(call))
+    return first_reason(limit, vendor.why_lacking(_BY_BLOCK))
+
+
+@torch.no_grad()
+def by_block(call: QuantiseCall) -> Made | None:
+    if call.x.numel() == 0:
+        return None  # there are no scales either
+    assert isinstance(call.rule, AscendRule)
+    rows, columns = _block(call)
+    # Blocks of one row never span matrices, and 2-D input is what every chip documents.
+    x = call.x.flatten(0, 2) if rows == 1 else call.x.flatten(0, 1)
+    results = vendor.call(
+        _BY_BLOCK,
+        x,
+        min_scale=call.rule.min_scale,
+        round_mode=FORMATS[call.codes.dtype].round_mode,
+        row_block_size=rows,
+        col_block_size=columns,
+        **_format(call),
+    )
+    return Made(*results)
+
+
+def row_refusal(call: QuantiseCall) -> str | None:
+    if call.x.numel() == 0:
+        return None
+    if call.group_ends is not None and len(call.group_ends) > call.x.shape[:-1].numel():
+        return "it takes no more groups than rows"
+    dtypes = call.x.dtype, None if call.smooth is None else call.smooth.dtype, call.codes.dtype
+    limit = vendor.chip().why_not_dynamic_quant(*dtypes, _mode(call), _dst_type_max(call))
+    return first_reason(limit, vendor.why_lacking(_BY_ROW, _variant(call)))
+
+
+@torch.no_grad()
+def by_row(call: QuantiseCall) -> Made | None:
+    if call.x.numel() == 0:
+        call.scales.zero_()
+        return None
+    x, options = call.x.flatten(0, 2), _format(call)
+    if call.per_tensor:
+        options["quant_mode"] = _mode(call)
+    if call.smooth is not None:
+        options["smooth_scales"] = call.smooth[0] if call.group_ends is None else call.smooth
+    if call.group_ends is not None:
+        options["group_index"] = call.group_ends.clamp(0, len(x)).int()
+    return Made(*vendor.call(_BY_ROW, x, variant=_variant(call), **options))
+
+
+def _block(call: QuantiseCall) -> tuple[int, int]:
+    """A block that covers its whole axis may grow to the next size that the chip takes."""
+
+    def fitted(size: int, axis: int, sizes: tuple[int, ...]) -> int:
+        return size if size < axis else next((each for each in sizes if each >= size), size)
+
+    chip, (_, _, rows, columns) = vendor.chip(), call.x.shape
+    return (
+        fitted(call.block.rows, rows, chip.block_rows),
+        fitted(call.block.columns, columns, chip.block_columns),
+    )
+
+
+def _format(call: QuantiseCall) -> dict[str, Any]:
+    # Older releases of torch_npu have no dst_type_max.
+    limit = {"dst_type_max": largest} if (largest := _dst_type_max(call)) else {}
+    return {"dst_type": FORMATS[call.codes.dtype].numbers[0], **limit}
+
+
+def _dst_type_max(call: QuantiseCall) -> float:
+    assert isinstance(call.rule, AscendRule)
+    largest = call.rule.largest_code
+    return 0.0 if largest == FORMATS[call.codes.dtype].largest else largest
+
+
+def _mode(call: QuantiseCall) -> str:
+    return "pertensor" if call.per_tensor else "pertoken"
+
+
+def _variant(call: QuantiseCall) -> str:
+    return "dst_type_max" if _dst_type_max(call) else _mode(call)

@@ -1,0 +1,1 @@
+"""Attention over selected keys, or over a whole cached sequence."""

@@ -1,0 +1,225 @@
+"""sparse_attention: chooses a kernel and its tiles, and splits a selection to fill the GPU."""
+
+import importlib
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from npu_ops._core.constraints import Sizes, first_reason, why_not
+from npu_ops.backends.interface import readable
+from npu_ops.backends.triton.attention import flash
+from npu_ops.backends.triton.rows import batch_of
+from npu_ops.backends.triton.runtime import gpu_of
+from npu_ops.backends.triton.views import aligned, ceil_div, loose, padded, varying
+from npu_ops.ops.attention.calls import SparseCall
+
+_MOST_SPANS, _CHUNK = 32, 128
+# Gluon is experimental, so other releases keep to the portable kernel.
+_HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+class _Tiling(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class _Split(NamedTuple):
+    grid: tuple[int, int]  # blocks of heads, spans
+    span: int
+    partials: tuple[Tensor | None, ...]
+
+
+def refusal(call: SparseCall) -> str | None:
+    call = _with_rope_split_off(call)
+    return first_reason(
+        why_not("query's channels", call.query.shape[3], Sizes(512)),
+        why_not("value's channels", call.value.shape[3], Sizes(512)),
+        None
+        if call.query_rope is None
+        else why_not("query_rope's channels", call.query_rope.shape[3], Sizes(128)),
+    )
+
+
+def run(call: SparseCall) -> None:
+    if call.has_no_work:
+        call.attend_to_nothing()
+        return
+    call = _with_rope_split_off(call)
+    (outer, inner, heads, _), width = call.query.shape, call.value.shape[3]
+    results = flash.Results(
+        aligned(call.out), loose(call.lse), loose(call.sinks), tl.constexpr(width)
+    )
+    split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)
+    if (spans := split.grid[1]) > 1:
+        sizes = varying(inner), varying(spans), heads, _MOST_SPANS, padded(width, 16)
+        flash.merge[(outer * inner * heads,)](results, *split.partials, *sizes)
+
+
+def _split(call: SparseCall, heads_at_once: int, keys_at_once: int) -> _Split:
+    (outer, inner, heads, _), (_, _, kv_heads, k) = call.query.shape, call.indices.shape
+    blocks = outer * inner * kv_heads * ceil_div(heads // kv_heads, heads_at_once)
+    spans = max(1, min(_MOST_SPANS, gpu_of(call.device).multiprocessors // blocks))
+    span = ceil_div(k, spans * keys_at_once) * keys_at_once
+    if (spans := ceil_div(k, span)) == 1:
+        return _Split((blocks, 1), span, (None, None))
+    count, widths = outer * inner * heads * spans, (padded(call.value.shape[3], 16), 2)
+    return _Split(
+        (blocks, spans),
+        span,
+        tuple(call.out.new_empty(count, n, dtype=torch.float32) for n in widths),
+    )
+
+
+def _product_dtype(call: SparseCall) -> torch.dtype:
+    operands = call.query_rope, call.key, call.key_rope, call.value
+    same = all(x is None or x.itemsize == 1 or x.dtype == call.query.dtype for x in operands)
+    return call.query.dtype if same else torch.float32
+
+
+def _portably(call: SparseCall, results: flash.Results) -> _Split:
+    dtype, kv_heads, k = _product_dtype(call), *call.indices.shape[2:]
+    tiling = _tiling(call, dtype)
+    split = _split(call, tiling.heads, tiling.keys)
+    flash.attend[split.grid](
+        batch_of(call.batch),
+        _rows(call.query),
+        _rows(call.query_rope),
+        _rows(call.key, call.key_scale),
+        _rows(call.key_rope),
+        _rows(call.value, call.value_scale),
+        loose(call.indices),
+        results,
+        *split.partials,
+        call.scale,
+        varying(k),
+        varying(split.span),
+        kv_heads,
+        call.query.shape[2] // kv_heads,
+        tiling.heads,
+        tiling.keys,
+        padded(call.value.shape[3], 16),
+        call.value_is_key,
+        getattr(tl, str(dtype).removeprefix("torch.")),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return split
+
+
+def _suits_hopper(call: SparseCall) -> bool:
+    key, rope, scales = call.key, call.key_rope, call.key_scale
+    if not (_HAS_GLUON and gpu_of(call.device).is_hopper) or rope is None:
+        return False
+
+    def evenly_spaced(x: Tensor, alignment: int) -> bool:
+        one_stride = len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1)
+        return (
+            one_stride
+            and x.stride(3) == 1
+            and x.data_ptr() % alignment == x.stride(1) * x.itemsize % alignment == 0
+        )
+
+    return (
+        (key.shape[2:], rope.shape[3]) == ((1, 512), 64)
+        and key.shape[:2].numel() < 2**31
+        and call.value_is_key
+        and _product_dtype(call) != torch.float32
+        and evenly_spaced(key, 16)
+        and evenly_spaced(rope, 16)
+        and (
+            scales is None
+            or (scales.shape[3] == 4 and scales.dtype == torch.float32 and evenly_spaced(scales, 4))
+        )
+        and all(x is None or x.is_contiguous() for x in (call.out, call.lse, call.sinks))
+    )
+
+
+def _on_hopper(call: SparseCall) -> _Split:
+    hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper")
+    assert call.query_rope is not None
+    (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
+    split, cache = (
+        _split(call, hopper_mla.TILE.value, hopper_mla.TILE.value),
+        (call.key, call.key_rope, call.key_scale),
+    )
+    slots, used = (call.indices.new_empty(outer * inner, n, dtype=torch.int32) for n in (k, 1))
+    flash.find_slots[(outer * inner,)](
+        batch_of(call.batch),
+        loose(call.indices),
+        slots,
+        used,
+        varying(k),
+        varying(call.key.shape[1]),
+        2048,
+        num_warps=16,
+    )
+    hopper_mla.attend[split.grid](
+        *((x, x.stride()) for x in (call.query, call.query_rope)),
+        *cache,
+        slots,
+        used,
+        call.sinks,
+        call.out,
+        call.lse,
+        *split.partials,
+        call.scale,
+        inner,
+        k,
+        split.span,
+        heads,
+        *(0 if x is None else x.stride(1) for x in cache),
+        num_warps=8,
+    )
+    return split
+
+
+def _rows(items: Tensor | None, scales: Tensor | None = None) -> flash.Rows:
+    width, groups = 0 if items is None else items.shape[3], 1 if scales is None else scales.shape[3]
+    sizes = width, min(_CHUNK, padded(width, 16)), width // groups
+    return flash.Rows(aligned(items), loose(readable(scales)), *map(tl.constexpr, sizes))
+
+
+def _with_rope_split_off(call: SparseCall) -> SparseCall:
+    """A key of 512 + 64 channels in one tensor is MLA's latent and rope."""
+    width = call.query.shape[3]
+    if (
+        call.query_rope is not None
+        or call.key_scale is not None
+        or width <= 64
+        or width == padded(width)
+    ):
+        return call
+    (query, query_rope), (key, key_rope) = (
+        x.split(padded(width) // 2, 3) for x in (call.query, call.key)
+    )
+    return (
+        call
+        if query_rope.shape[3] > 128
+        else call._replace(query=query, query_rope=query_rope, key=key, key_rope=key_rope)
+    )
+
+
+def _tiling(call: SparseCall, dtype: torch.dtype) -> _Tiling:
+    """The largest tiles whose queries, and two tiles of rows, fit in shared memory.
+
+    That takes four stages, since positions and then pages are loaded before the rows.
+    """
+    asked = sum(padded(x.shape[3], 16) for x in (call.query, call.query_rope) if x is not None)
+    lanes = padded(call.value.shape[3], 16)
+    stored = asked + (0 if call.value_is_key else lanes)
+    room = (gpu_of(call.device).shared_bytes - (10 << 10)) // dtype.itemsize
+    heads = min(
+        padded(call.query.shape[2] // call.key.shape[2], 16), 16 if dtype == torch.float32 else 64
+    )
+    keys = 16 if dtype == torch.float32 else 64
+    while heads * asked + 2 * keys * stored > room and max(heads, keys) > 16:
+        heads, keys = (heads, keys // 2) if keys >= heads else (heads // 2, keys)
+    fits = heads * asked + 2 * keys * stored <= room
+    return _Tiling(
+        heads, keys, 8 if heads * lanes > 16384 else 4, 4 if fits and dtype != torch.float32 else 1
+    )

@@ -1,0 +1,161 @@
+"""indexer_prolog. A program takes some of one token's query heads, or its key."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from npu_ops._core.constraints import Sizes, why_not
+from npu_ops.backends.triton.kv_cache import find_slot
+from npu_ops.backends.triton.numbers import deepseek_codes, divided, load_float, store_float
+from npu_ops.backends.triton.views import Value, View, aligned, at, ceil_div, loose, padded, varying
+from npu_ops.ops.attention.calls import PrologCall
+
+_TILE = 1024
+
+
+class _Form(NamedTuple):
+    width: tl.constexpr
+    lanes: tl.constexpr
+    log_lanes: tl.constexpr
+    first_turned: tl.constexpr
+    pairs: tl.constexpr
+    interleaved: tl.constexpr
+    hadamard: tl.constexpr
+    power_of_two: tl.constexpr
+
+
+@triton.jit
+def _hadamard(x: Value, LOG_WIDTH: tl.constexpr) -> Value:
+    signs = (1 - 2 * tl.arange(0, 2))[None, :, None].to(tl.float32)
+    for level in tl.static_range(LOG_WIDTH):
+        pairs = tl.reshape(x, [x.numel >> level + 1, 2, 1 << level])
+        sums, differences = (
+            tl.sum(pairs, 1, keep_dims=True),
+            tl.sum(pairs * signs, 1, keep_dims=True),
+        )
+        x = tl.reshape(tl.where(signs > 0, sums, differences), x.shape)
+    return x * 2.0 ** (-LOG_WIDTH / 2)
+
+
+@triton.jit
+def _write(x: Value, form: _Form, address: Value, scale_address: Value, rows_mask: Value) -> None:
+    if form.hadamard:
+        x = _hadamard(x, form.log_lanes.value)
+    mask = rows_mask & (tl.arange(0, x.shape[1])[None, :] < form.width)
+    if scale_address is None:
+        store_float(address, x, mask)
+    else:
+        codes, scale = deepseek_codes(x, address.dtype.element_ty, form.power_of_two)
+        tl.store(address, codes, mask)
+        store_float(scale_address, scale, rows_mask)
+
+
+@triton.jit
+def _prolog(
+    query: View,
+    key: View,
+    weights: View,
+    cos: View,
+    sin: View,
+    norm_weight: View,
+    norm_bias: View,
+    key_cache: View,
+    key_scale_cache: View | None,
+    slots: View,
+    out: View,
+    query_scale: View | None,
+    weights_out: View,
+    form: _Form,
+    pages: Value,
+    page_size: Value,
+    eps: Value,
+    HEADS: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
+) -> None:
+    token, part = tl.program_id(0), tl.program_id(1)
+    channels = tl.arange(0, form.lanes)[None, :]
+    in_row, place = channels < form.width, channels - form.first_turned
+    turns = (place >= 0) & (place < 2 * form.pairs)
+    if form.interleaved:
+        is_first, pair = place % 2 == 0, place // 2
+        partners = channels + tl.where(is_first, 1, -1)
+    else:
+        is_first = place < form.pairs
+        pair = tl.where(is_first, place, place - form.pairs)
+        partners = channels + tl.where(is_first, form.pairs, -form.pairs)
+    cosine, sine = load_float(at(cos, token, pair), turns), load_float(at(sin, token, pair), turns)
+    sine = tl.where(is_first, -sine, sine)
+
+    if part > 0:
+        heads = (part - 1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+        real = heads < HEADS
+        x = load_float(at(query, 0, token, heads, channels), real & in_row)
+        partner = load_float(at(query, 0, token, heads, partners), real & turns)
+        x = tl.where(turns, x * cosine + partner * sine, x)
+        address = at(out, 0, token, heads, channels)
+        if query_scale is None:
+            _write(x, form, address, None, real)
+        else:
+            _write(x, form, address, at(query_scale, token, heads), real)
+        weight = load_float(at(weights, token, heads), real)
+        tl.store(at(weights_out, token, heads), weight * (HEADS * form.width) ** -0.5, real)
+    else:
+        raw = load_float(at(key, token, channels), in_row)
+        mean = divided(tl.sum(raw), form.width)
+        centred = tl.where(in_row, raw - mean, 0.0)
+        spread = tl.sqrt_rn(divided(tl.sum(centred * centred), form.width) + eps)
+        normed = divided(centred, spread) * load_float(at(norm_weight, channels), in_row)
+        normed += load_float(at(norm_bias, channels), in_row)
+        other = divided(load_float(at(key, token, partners), turns) - mean, spread)
+        other = other * load_float(at(norm_weight, partners), turns) + load_float(
+            at(norm_bias, partners), turns
+        )
+        normed = tl.where(turns, normed * cosine + other * sine, tl.where(in_row, normed, 0.0))
+
+        page, offset, kept = find_slot(slots, token, pages, page_size)
+        page, kept = (
+            page + tl.zeros([1, 1], tl.int32),
+            tl.zeros([1, 1], tl.int32) < kept.to(tl.int32),
+        )
+        if key_scale_cache is None:
+            _write(normed, form, at(key_cache, page, offset, 0, channels), None, kept)
+        else:
+            _write(
+                normed,
+                form,
+                at(key_cache, page, offset, 0, channels),
+                at(key_scale_cache, page, offset),
+                kept,
+            )
+
+
+def refusal(call: PrologCall) -> str | None:
+    return why_not("query's channels", call.query.shape[2], Sizes(4096))
+
+
+def run(call: PrologCall) -> None:
+    (tokens, heads, width), pairs = call.query.shape, call.cos.shape[1]
+    if tokens == 0:
+        return
+    lanes, (pages, page_size) = padded(width), call.key_cache.shape[:2]
+    sizes = width, lanes, lanes.bit_length() - 1, (width - 2 * pairs) * call.rope_last, pairs
+    form = _Form(*map(tl.constexpr, (*sizes, call.interleaved, call.hadamard, call.power_of_two)))
+    at_once = max(1, min(padded(heads), _TILE // lanes))
+    _prolog[tokens, 1 + ceil_div(heads, at_once)](
+        aligned(call.query[None]),
+        *map(loose, (call.key, call.weights, call.cos, call.sin, call.norm_weight, call.norm_bias)),
+        aligned(call.key_cache),
+        loose(call.key_scale_cache),
+        loose(call.slots),
+        aligned(call.out[None]),
+        loose(call.query_scale),
+        loose(call.weights_out),
+        form,
+        varying(pages if page_size else 0),
+        max(1, page_size),
+        call.eps,
+        heads,
+        at_once,
+        num_warps=2,
+    )

@@ -1,0 +1,1 @@
+"""How quantised values and cached keys are stored."""

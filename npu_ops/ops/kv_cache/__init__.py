@@ -1,0 +1,1 @@
+"""Finding, encoding and writing the rows of a paged cache."""

@@ -1,0 +1,232 @@
+"""What only a real GPU can show. The ordinary tests run on it too, through their fixtures."""
+
+import pickle
+from functools import partial
+
+import pytest
+import torch
+
+import npu_ops
+from npu_ops import distributed, testing
+from npu_ops.cli import main
+
+from support import triton_fixture
+from support.inputs.attention import FP8, mla_request, packed, stored
+
+pytestmark = pytest.mark.skipif(not triton_fixture.HAS_GPU, reason="needs an NVIDIA GPU")
+PAGES, PAGE_SIZE, K = 96, 64, 256
+
+
+def decode_step(requests=3, pages_each=32, **options):
+    """Return a whole step over packed caches, and the tensors that say where its tokens go."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        index = npu_ops.packed_views(torch.zeros(PAGES, PAGE_SIZE, 1, 132).byte(), "deepgemm_index")
+        mla = npu_ops.packed_views(torch.zeros(PAGES, PAGE_SIZE, 1, 656).byte(), "flashmla")
+        for views in (index, mla):
+            rows = torch.randn(PAGES * PAGE_SIZE, 1, views.values.shape[3])
+            npu_ops.write_quantised_cache(views.values, views.scales, torch.arange(len(rows)), rows)
+        table = torch.randperm(PAGES)[: requests * pages_each].view(requests, -1).int()
+        lens, ones = torch.ones(2, requests).int()
+        shapes = (64, 128), (128,), (64,), (32,), (32,)
+        projections = [torch.randn(requests, *shape) for shape in shapes] + list(
+            torch.randn(2, 128)
+        )
+        query, new = (torch.randn(requests, heads, 576).bfloat16() for heads in (16, 1))
+    batch = {"block_table": table, "query_lens": ones, "layout": "TND", **options}
+
+    def step():
+        slots = npu_ops.positions_to_slots(
+            lens.view(-1, 1, 1) - 1, page_size=PAGE_SIZE, **batch
+        ).flatten()
+        codes, scale, weights = npu_ops.indexer_prolog(*projections, *index[:2], slots)
+        npu_ops.write_quantised_cache(mla.values, mla.scales, slots, new[..., :512], **options)
+        npu_ops.write_cache(mla.rope, slots, new[..., 512:], **options)
+        scales = {"query_scale": scale, "key_scale": index.scales}
+        indices = npu_ops.lightning_indexer(
+            codes, index.values, weights, **scales, key_lens=lens, top_k=K, **batch
+        )
+        parts = {"query_rope": query[..., 512:], "key_rope": mla.rope, "key_scale": mla.scales}
+        out = npu_ops.sparse_attention(
+            query[..., :512], mla.values, mla.values, indices, 0.05, **parts, key_lens=lens, **batch
+        )
+        return indices.sort().values, out
+
+    return step, lens
+
+
+def test_a_decode_step_replays_from_a_graph_with_changed_lengths():
+    (step, lens), (reference, its_lens) = decode_step(), decode_step(backend="reference")
+    step(), reference()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    for lengths in ([2048, 1, 300], [0, 1777, 64], [257, 256, 255]):
+        for each in (lens, its_lens):
+            each.copy_(torch.tensor(lengths))
+        graph.replay()
+        torch.testing.assert_close(results, reference(), rtol=2e-2, atol=2e-2)
+
+
+def test_no_op_waits_for_the_device():
+    (step, _), x = decode_step(), torch.randn(2, 40, 300, device="cuda")
+    counts = torch.tensor([3, 40], device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+        npu_ops.block_dequant(*npu_ops.npu_dynamic_block_quant(x))
+        npu_ops.npu_dynamic_quant(x, quant_mode="pertensor")
+        npu_ops.masked_per_token_quant(x, counts)
+        npu_ops.topk(x[:, 0], 5, counts, sorted=False)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            counts.tolist()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("sorted", [True, False])
+@pytest.mark.parametrize("k", [1, 2048, 20000])
+def test_long_rows_select_as_the_reference(k, sorted):
+    torch.manual_seed(0)
+    normal = torch.randn(1 << 20, device="cuda")
+    striped = normal + 9 * (torch.arange(1 << 20, device="cuda") % 512 < 32)  # overfills one share
+    scores = torch.stack(
+        [normal, normal.round(), normal.sort().values, normal.log(), striped, normal * 0]
+    )
+    for rows in (scores, scores[4:5]):
+        expected = npu_ops.topk(rows, k, sorted=sorted, backend="reference")
+        assert torch.equal(npu_ops.topk(rows, k, sorted=sorted), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_a_ragged_batch_and_a_prefill_at_true_size(dtype):
+    given = testing.indexer_inputs(
+        [131072, 0, 3000, 70001], [2, 1, 600, 4], dtype=dtype, layout="TND", device="cuda"
+    )
+    scores = npu_ops.lightning_indexer_scores(**given, backend="reference")
+    testing.assert_scores_close(npu_ops.lightning_indexer_scores(**given)[::50], scores[::50])
+    testing.assert_valid_selection(npu_ops.lightning_indexer(**given)[::50], scores[::50])
+
+
+def test_pages_gigabytes_apart_are_read_and_written_in_place():
+    given = testing.indexer_inputs([3 * 128], device="cuda")
+    room = torch.empty((2 << 32) + (1 << 15), dtype=torch.int8, device="cuda")
+    far = room.as_strided((3, 128, 1, 128), ((1 << 32) + 128, 128, 128, 1))
+    npu_ops.write_cache(far, torch.arange(3 * 128, device="cuda"), given["key"].flatten(0, 1))
+    indices = npu_ops.lightning_indexer(**given)
+    assert torch.equal(npu_ops.lightning_indexer(**given | {"key": far}), indices)
+    options = {name: given[name] for name in ("block_table", "key_lens")}
+    options["key_scale"], query = given["key_scale"][..., None], given["query"].half() / 99
+    outs = [
+        npu_ops.sparse_attention(query, x, x, indices, 0.1, **options) for x in (far, given["key"])
+    ]
+    assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("code", [None, torch.int8, FP8], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "heads", "dtype"), [(2, 128, torch.bfloat16), (70, 72, torch.half)], ids=str
+)
+def test_mla_with_and_without_split_keys(code, queries, heads, dtype):
+    torch.manual_seed(0)
+    shape = {"heads": heads, "k": 333, "dtype": dtype, "cache_dtype": code}
+    requests = [mla_request(*sizes, **shape) for sizes in ((700, queries), (0, 1), (3, 2))]
+    given = {
+        name: x if name == "layout" else x.cuda()
+        for name, x in stored(requests, "TND", 64, 1).items()
+    }
+    given = packed(given, "flashmla") if code else given | {"value": given["key"]}
+    given |= {"scale": 0.05, "sinks": torch.randn(heads, device="cuda"), "return_lse": True}
+    expected = npu_ops.sparse_attention(**given, backend="reference")
+    torch.testing.assert_close(npu_ops.sparse_attention(**given), expected, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_millions_of_quotients_round_as_true_divisions(dtype):
+    torch.manual_seed(0)
+    sizes = 2.0 ** torch.randint(-140, 126, (8192, 1), device="cuda").double()
+    x = (torch.randn(8192, 1024, device="cuda") * sizes).to(dtype)
+    for op in (
+        npu_ops.per_token_quant,
+        npu_ops.npu_dynamic_block_quant,
+        partial(npu_ops.npu_dynamic_block_quant, dst_type=FP8, min_scale=1.0),
+    ):
+        (codes, scales), expected = op(x), op(x, backend="reference")
+        assert torch.equal(scales, expected[1])
+        assert torch.equal(codes.view(torch.int8), expected[0].view(torch.int8))
+
+
+def test_the_sharded_ops_run_on_nccl_with_no_wait(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    given = testing.indexer_inputs([5000, 70], dtype=torch.bfloat16, device="cuda")
+    paged = {name: given[name] for name in ("block_table", "key_lens")}
+
+    def step(ops):
+        indices = ops.lightning_indexer(**given)
+        return indices, ops.sparse_attention(
+            given["query"], given["key"], given["key"], indices, 0.1, **paged
+        )
+
+    torch.distributed.init_process_group(
+        "nccl", (tmp_path / "store").as_uri(), rank=0, world_size=1
+    )
+    try:
+        step(distributed)
+        torch.cuda.set_sync_debug_mode("error")
+        results = step(distributed)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(results, step(npu_ops))
+
+
+def test_check_passes(capsys):
+    assert main(["check", "--backend", "triton"]) == 0, capsys.readouterr().out
+    assert "not run" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+@pytest.mark.parametrize("index_dtype", [None, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_a_patched_model(family, index_dtype):
+    from npu_ops.integrations.transformers import patch
+
+    from support import models
+
+    stock, ours = (models.stock_model(family).cuda() for _ in range(2))
+    patch(ours, index_dtype=index_dtype)
+    ids = models.PROMPTS.cuda()
+    ids[1, :4] = 0
+    if index_dtype is None:
+        models.assert_same_logits(*(x(ids, ids > 0).logits[ids > 0] for x in (ours, stock)))
+    else:
+        stock = patch(stock.cpu(), index_dtype=index_dtype)
+    expected = models.generate(stock, ids.to(stock.device), num_beams=2)
+    assert torch.equal(models.generate(ours, ids, num_beams=2).cpu(), expected.cpu())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+@pytest.mark.parametrize("second", ["cpu", "offloaded"])
+def test_a_patched_model_that_spans_devices(tmp_path, family, second):
+    import accelerate
+
+    from npu_ops.integrations.transformers import LatentCache, patch
+
+    from support.models import PROMPTS, generate, stock_model
+
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0)
+    places |= {"model.layers.0": 0, "model.layers.1": "cpu", "model.layers.2": 0}
+    main_device = "cpu" if second == "cpu" else None  # else the CPU only stores the layer
+    model = accelerate.dispatch_model(stock_model(family), places, main_device=main_device)
+    ids, store = PROMPTS.cuda(), npu_ops.PrefixStore(tmp_path, "")
+    ids[1, :3] = 0
+    expected = generate(model, ids, num_beams=2), generate(model, ids[:1])
+    assert torch.equal(generate(patch(model), ids, num_beams=2), expected[0])
+
+    first, resumed = (LatentCache(model, page_size=4) for _ in range(2))
+    model(ids[:1], cache=first)
+    devices = [first.pool.pages(f"latent.{layer}").device.type for layer in range(3)]
+    assert devices == ["cuda", "cpu" if second == "cpu" else "cuda", "cuda"]
+    assert store.put(ids[0], first) == store.restore(ids[0], resumed) == 20
+    assert torch.equal(
+        generate(model, ids[:1], cache=pickle.loads(pickle.dumps(resumed))), expected[1]
+    )
