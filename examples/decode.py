@@ -13,7 +13,7 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops import testing
-from npu_ops.bench import indexer_baselines as peers
+from npu_ops.bench import indexer_baselines as baselines
 from npu_ops.bench import timing
 
 HEADS, WIDTH, PAGE_SIZE, TOP_K = 64, 128, 128, 2048
@@ -68,7 +68,7 @@ def select(step: dict[str, Any]) -> Tensor:
 
 
 def print_speed(step: dict[str, Any]) -> None:
-    times = timing.best_times({"ours": partial(select, step)} | peers.finalists(step, TOP_K), 1)
+    times = timing.best_times({"ours": partial(select, step)} | baselines.finalists(step, TOP_K), 1)
     ours, fastest = times.pop("ours"), min(times.values())
     print(f"\nThe last step, on {torch.get_num_threads()} threads:")
     print(f"  npu_ops                      {ours * 1e3:8.2f} ms")

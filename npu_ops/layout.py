@@ -4,18 +4,18 @@ A canonical tensor is a view [outer, inner, heads, ...]. Each (outer, inner) slo
 row, which belongs to one request and sees that request's keys [start, end).
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops._core.annotations import one_of
 
 LAYOUTS = ("BSND", "BNSD", "TND")
 _AXES = {"BSND": "[B, S, N, D]", "BNSD": "[B, N, S, D]", "TND": "[T, N, D]"}
-
-is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+OptionalTensor = TypeVar("OptionalTensor", Tensor, Tensor | None)
+Layout = Annotated[str, one_of(LAYOUTS)]
 
 
 class Placement(NamedTuple):
@@ -132,9 +132,9 @@ class Batch(NamedTuple):
         return request, ends[request] - slot
 
 
-def to_canonical(tensor: Tensor, layout: str) -> Tensor:
+def to_canonical(tensor: OptionalTensor, layout: str) -> OptionalTensor:
     """View a tensor in `layout`, with or without its D axis, as [outer, inner, heads, ...]."""
-    if layout == "BSND":
+    if tensor is None or layout == "BSND":
         return tensor
     return tensor.transpose(1, 2) if layout == "BNSD" else tensor.unsqueeze(0)
 
@@ -155,6 +155,15 @@ def one_head_shape(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
 
 def check_layout(name: str, tensor: Tensor, layout: str) -> None:
     checks.check_rank(name, tensor, len(layout), _AXES[layout])
+
+
+def check_key_layout(key: Tensor, layout: str, block_table: Tensor | None, heads: str) -> str:
+    """Return the layout of `key`, in which pages count as requests."""
+    if block_table is None:
+        check_layout("key", key, layout)
+        return layout
+    checks.check_rank("key", key, 4, f"[pages, page_size, {heads}, D], since block_table is given")
+    return "BSND"
 
 
 def describe_queries(query: Tensor, layout: str, lens: Tensor | None) -> tuple[int, Placement]:
@@ -215,3 +224,9 @@ def as_table(block_table: Tensor, requests: int, device: torch.device) -> Tensor
         checks.refuse("block_table", f"shape [{requests}, pages]", list(block_table.shape))
     checks.check_kind("block_table", block_table, checks.INDEX_DTYPES, device)
     return block_table
+
+
+def check_indices(indices: Tensor, bad: Tensor, layout: str, expected: str) -> None:
+    """Refuse the first bad position, by its index in the caller's layout."""
+    as_given = (from_canonical(each, layout) for each in (indices, bad))
+    checks.check_entries("indices", next(as_given), next(as_given), f"-1 or {expected}")

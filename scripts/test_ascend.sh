@@ -16,4 +16,4 @@ wheels() {
 wheels torch_npu-2.13.0 torch-npu==2.13.0
 wheels mindiesd-3.1.0 mindiesd==3.1.0 einops
 
-exec "$python" -m pytest -m ascend tests/backends "$@"
+exec "$python" -m pytest --full -m ascend tests/backends "$@"

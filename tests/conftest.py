@@ -6,6 +6,11 @@ from npu_ops.backends.cpu.extension import USABLE_ISAS
 from support import triton_fixture
 
 pytest_plugins = ["npu_ops.compat.pytest_plugin"]
+QUICK_SEEDS, INTERPRETED_SEEDS = 10, 8
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="every back end, seed and slower test")
 
 
 @pytest.fixture(autouse=True)
@@ -52,19 +57,33 @@ def cpu_backend(request, monkeypatch):
 
 
 @pytest.fixture(params=["reference", USABLE_ISAS[0]])
-def cpu_path(request, monkeypatch):
-    """As `path`, for ops that have no Triton kernel."""
+def cpu_backend_on_best_isa(request, monkeypatch):
+    """As `backend_on_best_isa`, for ops that have no Triton kernel."""
     return force(request, monkeypatch)
 
 
 @pytest.fixture(params=["reference", USABLE_ISAS[0], *triton_fixture.NAMES])
-def path(request, monkeypatch):
+def backend_on_best_isa(request, monkeypatch):
     """As `backend`, for ops with one C++ kernel for all instruction sets."""
     return force(request, monkeypatch)
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = filter(triton_fixture.is_wanted, items)
+def is_wanted(item, full):
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    backends = {value for name, value in given.items() if "backend" in name or name == "isa"}
+    if not full:
+        slower = backends & {"triton", *USABLE_ISAS[1:]} or item.get_closest_marker("full")
+        return not slower and given.get("seed", 0) < QUICK_SEEDS
+    if "triton" in backends and not triton_fixture.HAS_GPU:  # its interpreter is slow
+        few = given.get("seed", 0) < INTERPRETED_SEEDS and given.get("threads", 1) == 1
+        return few and not item.get_closest_marker("too_large_to_interpret")
+    return True
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = {item: is_wanted(item, config.getoption("full")) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
 
 
 def pytest_report_header():

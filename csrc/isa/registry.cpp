@@ -39,21 +39,10 @@ const std::vector<Isa>& instruction_sets() {
   return sets;
 }
 
-const Scorer& scorer_for(const Kernels& kernels, DType dtype) {
-  switch (dtype) {
-    case DType::kInt8:
-      return kernels.int8;
-    case DType::kFloat8:
-      return kernels.float8;
-    case DType::kBFloat16:
-      return kernels.bfloat16;
-    case DType::kFloat16:
-      return kernels.float16;
-    case DType::kFloat32:
-      return kernels.float32;
-    default:
-      throw std::invalid_argument("no indexer kernel for this dtype");
-  }
+const Scorer& scorer_for(const Kernels& kernels, FormatId format) {
+  const Scorer& scorer = kernels.scorers[static_cast<int>(format)];
+  if (!scorer.score) throw std::invalid_argument("no indexer kernel for this key format");
+  return scorer;
 }
 
 }  // namespace npu_ops

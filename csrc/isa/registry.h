@@ -16,7 +16,6 @@ struct Isa {
 // Fastest first; the last is the portable path.
 const std::vector<Isa>& instruction_sets();
 
-// The scorer for a key dtype.
-const Scorer& scorer_for(const Kernels& kernels, DType dtype);
+const Scorer& scorer_for(const Kernels& kernels, FormatId format);
 
 }  // namespace npu_ops

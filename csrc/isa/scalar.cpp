@@ -23,6 +23,6 @@ struct Int8Dot : PlainDot<U32> {
 
 }  // namespace
 
-extern const Kernels kScalar = make_kernels(make_scorer<KeyTile<Int8AsInt16Format<Int8Dot>>>());
+extern constexpr Kernels kScalar = make_kernels(make_scorer<KeyTile<Int8AsInt16Format<Int8Dot>>>());
 
 }  // namespace npu_ops

@@ -43,7 +43,7 @@ struct KeySpan {
   int64_t channel_stride;
 };
 
-// The indexer's inner loops for one input dtype.
+// The indexer's inner loops for one key format.
 struct Scorer {
   int64_t (*packed_query_bytes)(const IndexerShape&);  // a multiple of 64
   int64_t (*tile_bytes)(const IndexerShape&);
@@ -74,7 +74,7 @@ struct ScaleRule {
   float largest_code, ceiling;  // for Ascend's
   bool fine_grained;            // for FastDeploy's, whose codes are e4m3
   bool power_of_two;
-  float least_peak = 0;  // for Ascend's
+  float min_amax = 0;  // for Ascend's
 };
 
 // Each is [block row][block column] for one tile, padded to a multiple of kMaxLanes.
@@ -106,7 +106,7 @@ struct Rope {
 };
 
 struct Kernels {
-  Scorer int8, float8, bfloat16, float16, float32;
+  Scorer scorers[kFormatCount];  // by FormatId; empty where the indexer does not take the format
 
   // out[i] = float(source[i * stride]), for any float dtype of 16 bits or more.
   void (*widen)(const char* source, int64_t stride, DType dtype, int64_t count, float* out);

@@ -37,21 +37,25 @@ constexpr Scorer make_scorer(int64_t widest = INT64_MAX, const Scorer* wider = n
 
 template <class Float8 = Float8Format, class BFloat16 = BFloat16Format>
 constexpr Kernels make_kernels(const Scorer& int8, const PairKernels* pairs = nullptr) {
-  return {int8,
-          make_scorer<KeyTile<Float8>>(),
-          make_scorer<KeyTile<BFloat16>>(),
-          make_scorer<KeyTile<Float16Format>>(),
-          make_scorer<KeyTile<Float32Format>>(),
-          widen,
-          shortlist,
-          count_above,
-          measure_blocks,
-          scale_blocks,
-          encode_blocks,
-          decode_row,
-          {kLanes, kWidestPanelVectors * kLanes, encode_rows, decode_cached_row, rotate, narrow,
-           stage<Float32Writer>, attend_narrow, attend_wide<Float32Words>, transpose, pairs},
-          rotate_index_rows};
+  Kernels kernels{
+      {},
+      widen,
+      shortlist,
+      count_above,
+      measure_blocks,
+      scale_blocks,
+      encode_blocks,
+      decode_row,
+      {kLanes, kWidestPanelVectors * kLanes, encode_rows, decode_cached_row, rotate, narrow,
+       stage<Float32Writer>, attend_narrow, attend_wide<Float32Words>, transpose, pairs},
+      rotate_index_rows};
+  const auto scorer = [&](FormatId id) -> Scorer& { return kernels.scorers[static_cast<int>(id)]; };
+  scorer(FormatId::kInt8) = int8;
+  scorer(FormatId::kFloat8) = make_scorer<KeyTile<Float8>>();
+  scorer(FormatId::kBFloat16) = make_scorer<KeyTile<BFloat16>>();
+  scorer(FormatId::kFloat16) = make_scorer<KeyTile<Float16Format>>();
+  scorer(FormatId::kFloat32) = make_scorer<KeyTile<Float32Format>>();
+  return kernels;
 }
 
 }  // namespace

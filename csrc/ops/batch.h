@@ -77,4 +77,17 @@ class Batch {
   std::vector<Row> rows_;
 };
 
+// Calls visit(position, its address in `other`) for one row of `indices`, over all heads.
+template <class Visit>
+void for_each_position(const Tensor& indices, const Tensor& other, int64_t row, Visit visit) {
+  const int64_t outer = row / indices.shape[1], inner = row % indices.shape[1];
+  for (int64_t head = 0; head < indices.shape[2]; ++head) {
+    const char* const positions = indices.at(outer, inner, head);
+    char* const items = other.at(outer, inner, head);
+    for (int64_t i = 0; i < indices.shape[3]; ++i) {
+      visit(indices.integer_at(positions + i * indices.stride[3]), items + i * other.stride[3]);
+    }
+  }
+}
+
 }  // namespace npu_ops

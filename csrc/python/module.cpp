@@ -3,8 +3,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "isa/registry.h"
-#include "python/entries.h"
-#include "python/tensors.h"
+#include "python/arguments.h"
+#include "python/signature.h"
 
 namespace npu_ops {
 namespace {
@@ -28,41 +28,56 @@ const Kernels& kernels_of(std::string_view name) {
   throw std::invalid_argument("this CPU lacks the instruction set");
 }
 
+nb::list list_key_formats() {
+  nb::list formats;
+  for (const KeyFormat& format : kKeyFormats) {
+    const int scale_bytes = format.scale_dtype == DType::kNone ? 0 : item_bytes(format.scale_dtype);
+    formats.append(nb::make_tuple(format.name, item_bytes(format.storage), format.bits,
+                                  format.scale_group, scale_bytes, format.inline_scales));
+  }
+  return formats;
+}
+
+Arguments::Value value_of(nb::handle value) {
+  if (value.is_none()) return Tensor{};
+  if (PyLong_Check(value.ptr())) return nb::cast<int64_t>(nb::int_(value));
+  if (PyFloat_Check(value.ptr())) return nb::cast<double>(value);
+  if (nb::isinstance<nb::str>(value)) return std::string(nb::cast<std::string_view>(value));
+  if (nb::isinstance<nb::tuple>(value)) return nb::cast<std::vector<double>>(value);
+  return view_of(value);
+}
+
 // A kernel call with everything fixed but the tensors' addresses, so that it can be run again.
 class Launch {
  public:
-  Launch(std::string_view kernel, nb::tuple tensors, nb::tuple options, std::string_view isa)
-      : entry_(find_entry(kernel)), kernels_(kernels_of(isa)) {
-    for (nb::handle tensor : tensors) tensors_.push_back(view_of(tensor));
-    for (nb::handle option : options) {
-      if (nb::isinstance<nb::float_>(option)) {
-        options_.reals.push_back(nb::cast<double>(option));
-      } else {
-        options_.integers.push_back(nb::cast<int64_t>(nb::int_(option)));
+  Launch(std::string_view kernel, nb::dict arguments, std::string_view isa)
+      : kernels_(kernels_of(isa)) {
+    for (const auto [name, argument] : arguments) {
+      Arguments::Value value = value_of(argument);
+      if (const Tensor* tensor = std::get_if<Tensor>(&value); tensor && tensor->given()) {
+        addresses.push_back(reinterpret_cast<uintptr_t>(tensor->data));
       }
+      arguments_.add(nb::cast<std::string_view>(name), std::move(value));
     }
+    runner_ = Binding::bind(kernel, arguments_);
   }
 
-  // Takes one address for each tensor that was not None.
-  void run(const std::vector<uintptr_t>& addresses, int threads) const {
-    std::vector<Tensor> tensors = tensors_;
-    size_t next = 0;
-    for (Tensor& tensor : tensors) {
-      if (tensor.given()) tensor.data = reinterpret_cast<char*>(addresses.at(next++));
-    }
+  void run(const std::vector<uintptr_t>& given, int threads) const {
     const nb::gil_scoped_release released;
-    entry_(kernels_, tensors, options_, threads);
+    runner_(kernels_, given, threads);
   }
+
+  // Of the tensors that it was built with. `run` takes as many, in the same order.
+  std::vector<uintptr_t> addresses;
 
  private:
-  const Entry entry_;
   const Kernels& kernels_;
-  std::vector<Tensor> tensors_;
-  Options options_;
+  Arguments arguments_;
+  Runner runner_;
 };
 
 int64_t run_at_limit(nb::handle like, int64_t rounds, std::string_view isa) {
-  return scorer_for(kernels_of(isa), view_of(like).dtype).run_at_limit(rounds);
+  return scorer_for(kernels_of(isa), format_of(view_of(like).dtype)).run_at_limit(rounds);
 }
 
 }  // namespace
@@ -73,10 +88,12 @@ NB_MODULE(_C, module) {
   find_torch();
   nb::exception<OutOfRange>(module, "OutOfRange", PyExc_ValueError);
   nb::class_<Launch>(module, "Launch")
-      .def(nb::init<std::string_view, nb::tuple, nb::tuple, std::string_view>())
+      .def(nb::init<std::string_view, nb::dict, std::string_view>())
+      .def_ro("addresses", &Launch::addresses)
       .def("run", &Launch::run);
   module.attr("compiler") = kCompiler;
   module.def("instruction_sets", list_instruction_sets);
+  module.def("key_formats", list_key_formats);
   module.def("inspect", inspect);
   module.def("run_at_limit", run_at_limit);
 }

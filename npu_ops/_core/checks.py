@@ -36,6 +36,8 @@ STORED_DTYPES = (
 INT32_MAX = (1 << 31) - 1
 MAX_KEYS = 1 << 28
 MAX_TOP_K = 1 << 20
+MAX_HEADS = 1 << 16
+MAX_WIDTH = 1 << 16  # an int8 dot product of twice this would overflow int32
 
 # A tensor, or Python integers of the same shape.
 Integers = Tensor | Sequence[Any] | int
@@ -65,14 +67,12 @@ def as_optional_tensor(name: str, value: object) -> Tensor | None:
     return None if value is None else as_tensor(name, value)
 
 
-def as_integers(name: str, value: Integers | None, beside: Tensor | None) -> Tensor | None:
-    """Return `value` as a tensor; Python integers go to the device of `beside`."""
-    if value is None:
-        return None
-    if isinstance(value, Tensor):
+def as_integers(name: str, value: Integers, like: object = None) -> Tensor:
+    """Return `value` as a tensor. Python integers go to the device of `like`, if it has one."""
+    if isinstance(value, Tensor) or value is None:
         return as_tensor(name, value)
     try:
-        tensor = torch.tensor(value, device=None if beside is None else beside.device)
+        tensor = torch.tensor(value, device=like.device if isinstance(like, Tensor) else None)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         refuse(name, "a tensor or a rectangular list of 64-bit integers", shown(value))
     return tensor if tensor.numel() else tensor.long()  # torch reads an empty list as floats
@@ -99,13 +99,13 @@ def as_integer(name: str, value: Any, expected: str = "an integer") -> int:
 def as_count(name: str, value: object) -> int:
     """Return the number of positions to select."""
     count = as_integer(name, value)
-    check_count(name, count)  # here too, since torch's schema refuses what overflows int64
+    check_size(name, count, 0, MAX_TOP_K, "positions")
     return count
 
 
 def as_size(name: str, value: object, least: int = 0, most: int = INT32_MAX) -> int:
     size = as_integer(name, value)
-    check_between(name, size, least, most)  # here too, as in as_count
+    check_between(name, size, least, most)
     return size
 
 
@@ -130,6 +130,12 @@ def as_real(name: str, value: Any) -> float:
         return float(value)
     except OverflowError:
         refuse(name, "a number that fits a float", shown(value))
+
+
+def as_finite(name: str, value: object) -> float:
+    if not -math.inf < (number := as_real(name, value)) < math.inf:
+        refuse(name, "a finite number", number)
+    return number
 
 
 def as_flag(name: str, value: object) -> bool:
@@ -170,13 +176,10 @@ def check_above(name: str, value: float, floor: float) -> None:
         refuse(name, f"a finite number above {floor}", value)
 
 
-def check_count(name: str, count: int) -> None:
-    check_size(name, count, 0, MAX_TOP_K, "positions")
-
-
-def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:
+def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or dtype not in dtypes:
         refuse(name, "dtype " + " or ".join(map(str, dtypes)), repr(dtype))
+    return dtype
 
 
 def check_kind(

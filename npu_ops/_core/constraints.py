@@ -1,4 +1,4 @@
-"""Words for what a kernel takes, and for why it does not take a call."""
+"""The sizes and dtypes that a kernel takes, and the reason to give when it gets others."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def listed(choices: Sizes | Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def why_not(name: str, value: Any, choices: Sizes | Collection[object]) -> str | None:
+def unsupported(name: str, value: Any, choices: Sizes | Collection[object]) -> str | None:
     if value in choices:
         return None
     return f"{name}: expected {listed(choices)}, got {str(value).removeprefix('torch.')}"

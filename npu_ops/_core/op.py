@@ -1,158 +1,141 @@
-"""Registers ops under torch.ops.npu_ops, and hands them their outputs."""
+"""Declares an op: registers it under torch.ops.npu_ops, and takes its calls to the dispatcher."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
+from typing import Any, TypeAlias, TypeVar, get_type_hints
 
 import torch
-from torch import Tensor
 
 from npu_ops import dispatch
-from npu_ops._core import checks
-from npu_ops.backends.cpu.launch_cache import MISS, Replays
-from npu_ops.backends.interface import Call, Made
-from npu_ops.layout import is_alias
+from npu_ops._core.annotations import is_plain
+from npu_ops._core.declaration import Declaration, Out
+from npu_ops._core.outputs import Outputs
+from npu_ops._core.samples import Sample, Sampler, samples
+from npu_ops._core.torch_private import ops_are_observed
+from npu_ops.backends.interface import MISS, Backend, Call, LaunchCache
 
-# How an op's body has its outputs filled: dispatch.run, or nothing at all in the fake kernel.
-Run = Callable[[str, Call, str | None], object]
-Op = Callable[..., Any]
+# All that an op's module needs in order to declare it.
+__all__ = ["Arguments", "Out", "Outputs", "Sample", "Sampler", "op", "samples"]
 
+Arguments: TypeAlias = SimpleNamespace  # the schema's arguments, by name
+Prepare = Callable[[Arguments, Outputs], Call]
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPS: dict[str, Declaration] = {}
 _LIBRARY = torch.library.Library("npu_ops", "DEF")
+_ONE_OUT = Out()
 
 
-def register(name: str, arguments: str, returns: str, body: Op, outs: int = 0) -> Op:
-    """Define an op that returns new tensors or works in place. Return what calls it.
+def op(
+    prepare: Prepare,
+    *,
+    out: Out = _ONE_OUT,
+    schema_order: str = "",
+    required: Collection[str] = (),
+    internal: bool = False,
+) -> Callable[[F], F]:
+    """Turn a signature and its docstring into an op. The function's body is never run.
 
-    `body(run, *outs, *arguments)` checks, allocates, calls `run` and returns the results. It is the
-    fake kernel too, so the two cannot disagree. Here each of its `outs` is None.
+    Args:
+        prepare: Checks shapes, allocates the outputs and returns the call for a back end. It is
+            the fake kernel too, so eager and compiled shapes cannot disagree.
+        out: Describes the `out=` form, if the signature has one.
+        schema_order: The first names of a released schema whose order is not the signature's.
+        required: Arguments that have no default in a released schema.
+        internal: Only our own code calls the function, with values that need no conversion.
     """
-    no_outs = (None,) * outs
-    return _define(f"{name}({arguments}) -> {returns}", lambda run, a: body(run, *no_outs, *a))
+
+    def declare(function: F) -> F:
+        declared = Declaration(function, out, schema_order.split(), required, internal)
+        OPS[declared.name] = declared
+        into = _register(declared, prepare, into=True) if declared.out.tensors else None
+        wrapper = declared.wrapper(_register(declared, prepare, into=False), into)
+        function.__annotations__ = get_type_hints(function)  # help() need not show converters
+        return functools.update_wrapper(wrapper, function)  # type: ignore[return-value]
+
+    return declare
 
 
-def register_into(name: str, outs: str, arguments: str, body: Op) -> Op:
-    """Define `name`_into, which fills the caller's tensors; such an op can return nothing."""
+def convert(name: str, **given: Any) -> Arguments:
+    """Return the arguments as an op's `prepare` would get them. Options may be left out."""
+    values = OPS[name].options | given
+    for key, (converter, optional) in OPS[name].converters.items():
+        if key in given and not (optional and given[key] is None):
+            values[key] = converter.convert(key, given[key], *(values[x] for x in converter.reads))
+    return Arguments(**values)
 
-    def fill(run: Run, given: tuple[object, ...]) -> None:
-        body(run, *given)
 
-    return _define(f"{name}_into({outs}, {arguments}) -> ()", fill)
+def run_kernel(declared: Declaration, call: Call, args: Arguments) -> tuple[Backend | None, object]:
+    values = vars(args)
+    options = {
+        name: value
+        for name, unset in declared.options.items()
+        if (value := values[name]) is not unset and (unset is None or value != unset)
+    }
+    return dispatch.run(declared.name, call, args.backend, options)
 
 
-def _define(schema: str, body: Callable[[Run, tuple[object, ...]], Any]) -> Op:
-    name = _LIBRARY.define(schema)
-    op = getattr(torch.ops.npu_ops, name).default
+def skip_kernel(declared: Declaration, call: Call, args: Arguments) -> tuple[None, None]:
+    return None, None
+
+
+def _register(declared: Declaration, prepare: Prepare, into: bool) -> Callable[..., Any]:
+    """Define one form of an op. Return what calls it, with the schema's arguments in order."""
+    name = _LIBRARY.define(declared.schema(into))
+    registered = getattr(torch.ops.npu_ops, name).default
+    outs = [each.rstrip("?") for each in declared.out.tensors if into]
+    names = [each.name for each in declared.arguments]
     # torch leaves out trailing arguments that equal their defaults.
-    defaults = tuple(argument.default_value for argument in op._schema.arguments)
-    replays = Replays(written=sum(each.alias_info is not None for each in op._schema.arguments))
+    defaults = (*outs, *(each.default for each in declared.arguments))
+    # A caller of torch.ops has passed by the wrapper's checks.
+    checked = [(x.name, x.converter) for x in declared.arguments if not is_plain(x.converter)]
+    checked = [(key, x) for key, x in checked if key != "backend" and not x.expands_to]
+    wrap = _RESULTS["()" if into else declared.returns]
+    caches: dict[str, LaunchCache] = {}
 
-    def kernel(*given: object) -> Any:
-        arguments = given + defaults[len(given) :]
-        results = replays.repeat(arguments)
-        if results is MISS:
-            launches: list[object] = []
+    def execute(given: tuple[Any, ...], run: Callable[..., Any]) -> tuple[Any, Any, Any]:
+        inputs = given[len(outs) :]
+        values = dict(zip(names, inputs, strict=True))
+        for key, converter in checked:
+            if values[key] is not None:
+                values[key] = converter.convert(key, values[key])
+        args, outputs = Arguments(**values), Outputs(dict(zip(outs, given, strict=False)), inputs)
+        backend, ran = run(declared, prepare(args, outputs), args)
+        return backend, ran, wrap(outputs.finish(ran))
 
-            def run(op: str, call: Call, backend: str | None) -> object:
-                launches.append(dispatch.run(op, call, backend))
-                return launches[-1]
-
-            results = body(run, arguments)
-            replays.record(arguments, launches, results)
+    def kernel(*given: Any) -> Any:
+        given += defaults[len(given) :]
+        for cache in tuple(caches.values()):
+            if (results := cache.repeat(given)) is not MISS:
+                return results
+        backend, ran, results = execute(given, run_kernel)
+        if backend.launch_cache is not None:
+            if backend.name not in caches:
+                caches[backend.name] = backend.launch_cache(len(outs) + declared.written)
+            caches[backend.name].record(given, ran, results)
         return results
 
-    def fake_kernel(*given: object) -> Any:
-        return body(_run_nothing, given + defaults[len(given) :])
+    def fake_kernel(*given: Any) -> Any:
+        return execute(given + defaults[len(given) :], skip_kernel)[2]
 
-    def call(*arguments: object) -> Any:
-        results = MISS if _observed() else replays.repeat(arguments)
-        return op(*arguments) if results is MISS else results
+    def call(*given: Any) -> Any:
+        if not ops_are_observed():
+            for cache in tuple(caches.values()):
+                if (results := cache.repeat(given)) is not MISS:
+                    return results
+        return registered(*given)
 
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     # The ops are for inference: results never require grad.
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(op, fake_kernel, lib=_LIBRARY)
+    torch.library.register_fake(registered, fake_kernel, lib=_LIBRARY)
     return call
 
 
-def _run_nothing(op: str, call: Call, backend: str | None) -> object:
-    return None
-
-
-def _observed() -> bool:
-    """Whether anything traces or watches ops, and so must see this one in torch's dispatcher."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
-
-
-def check_output(
-    name: str, out: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, beside: Tensor
-) -> None:
-    checks.check_tensor(name, out, shape, (dtype,), beside.device)
-    if out is not None and not out.is_contiguous():
-        check_no_repeats(name, out)
-
-
-def output(
-    name: str,
-    out: Tensor | None,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    beside: Tensor,
-    inputs: Iterable[object],
-    any_strides: bool = False,
-) -> Tensor:
-    """Return a tensor for a kernel to fill: `out` if it suits and is unshared, or a new one."""
-    if out is not None:
-        check_output(name, out, shape, dtype, beside)
-        shared = any(isinstance(x, Tensor) and is_alias(out, x) for x in inputs)
-        if not shared and (any_strides or out.is_contiguous()):
-            return out
-    return beside.new_empty(shape, dtype=dtype)
-
-
-def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors share memory. Of a strided one, only the first element counts."""
-    if not is_alias(first, second) or not first.numel() or not second.numel():
-        return False
-    spans = [
-        (x.storage_offset() * x.itemsize, x.numel() * x.itemsize if x.is_contiguous() else 1)
-        for x in (first, second)
-    ]
-    (start, size), (other_start, other_size) = spans
-    return bool(start < other_start + other_size and other_start < start + size)
-
-
-def apart_from(written: Iterable[Tensor | None], *inputs: Tensor) -> list[Tensor]:
-    """Return the inputs, with a copy of any that an op in place might overwrite as it reads."""
-    targets = [each for each in written if each is not None]
-    return [x.clone() if any(is_alias(x, each) for each in targets) else x for x in inputs]
-
-
-def filled(ran: object, *outputs: Tensor) -> tuple[Tensor, ...]:
-    """Return the outputs that `run` filled, or what it made in their place."""
-    if not isinstance(ran, Made):
-        return outputs
-    pairs = zip(ran.results, outputs, strict=True)
-    return tuple(made.reshape(output.shape).contiguous() for made, output in pairs)
-
-
-def deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    """Finish what `output` began."""
-    if out is None or out is result:
-        return result
-    out.detach().copy_(result)
-    return out
-
-
-def check_no_repeats(name: str, out: Tensor) -> None:
-    reach = 1 if out.numel() else 0
-    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
-        if size > 1 and stride < reach:
-            got = f"shape {list(out.shape)} with strides {list(out.stride())}"
-            checks.refuse(name, "a tensor whose elements do not overlap", got)
-        reach += stride * (size - 1)
+_RESULTS: dict[str, Callable[[list[torch.Tensor]], object]] = {
+    "Tensor": lambda results: results[0],
+    "(Tensor, Tensor)": tuple,
+    "Tensor[]": list,
+    "()": lambda results: None,
+}

@@ -1,6 +1,8 @@
 """The back ends, in the order that they are tried."""
 
-from npu_ops.backends import cpu, pypto, reference, torch_npu, triton
+from importlib import import_module
 
-_IN_ORDER = cpu.BACKEND, torch_npu.BACKEND, pypto.BACKEND, triton.BACKEND, reference.BACKEND
-BACKENDS = {backend.name: backend for backend in _IN_ORDER}
+from npu_ops.backends.interface import Backend
+
+_NAMES = ("cpu", "torch_npu", "pypto", "triton", "reference")
+BACKENDS: dict[str, Backend] = {x: import_module(f"{__name__}.{x}").BACKEND for x in _NAMES}

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-from npu_ops.bench import attention as sparse
-from npu_ops.bench import indexer, patched, sharded, topk, writers
-from npu_ops.bench import kv_cache as cache
-from npu_ops.bench import metadata as decoder
-from npu_ops.bench import quantisation as quant
+from npu_ops.bench import (
+    attention,
+    indexer,
+    kv_cache,
+    metadata,
+    patched,
+    quantisation,
+    sharded,
+    topk,
+    writers,
+)
 from npu_ops.bench.results import Result
 
 # Each takes the seconds to spend on one comparison.
@@ -15,10 +21,10 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     "lightning_indexer_decode": indexer.decode_suite,
     "lightning_indexer_scores": indexer.scores_suite,
     "topk": topk.suite,
-    **quant.SUITES,
-    **decoder.SUITES,
-    **cache.SUITES,
-    "sparse_attention": sparse.attention_suite,
+    **quantisation.SUITES,
+    **metadata.SUITES,
+    **kv_cache.SUITES,
+    "sparse_attention": attention.attention_suite,
     **writers.SUITES,
     "distributed": sharded.suite,
     "patch": patched.suite,

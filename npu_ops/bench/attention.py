@@ -1,4 +1,4 @@
-"""Absorbed MLA over selected rows, beside the fastest gather, matmul and softmax in PyTorch."""
+"""Absorbed MLA over selected rows, against the fastest gather, matmul and softmax in PyTorch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -64,7 +64,7 @@ def ours(cache: LatentPages) -> Attend:
     return attend
 
 
-def peers(cache: LatentPages) -> dict[str, Attend]:
+def baselines(cache: LatentPages) -> dict[str, Attend]:
     """They skip checks, -1 and the causal mask."""
     packed = cache.rows.dtype != torch.bfloat16
     flat = (cache.rows.view(torch.uint8) if packed else cache.rows).flatten(0, 2)
@@ -124,14 +124,14 @@ def _compare(
     def in_turn(attend: Attend) -> Work:
         return lambda: attend(query, next(selections))
 
-    others = {name: in_turn(peer) for name, peer in peers(cache).items()}
+    others = {name: in_turn(baseline) for name, baseline in baselines(cache).items()}
     finalists = sorted(others, key=lambda name: min(time_once(others[name]) for _ in range(3)))[:3]
     works = {"ours": in_turn(ours(cache))} | {name: others[name] for name in finalists}
     if of_matmul:
         works["matmul"], operations = _matmul()
     times = best_times(works, seconds)
-    peer = min(finalists, key=times.__getitem__)
-    figures = [Figure("speedup", times[peer] / times["ours"], target)]
+    baseline = min(finalists, key=times.__getitem__)
+    figures = [Figure("speedup", times[baseline] / times["ours"], target)]
     if of_matmul:
         rate = 2 * heads * _K * (2 * LATENT + ROPE) / times["ours"]
         figures.append(Figure("share_of_limit", rate * times["matmul"] / operations, 0.75, 0.9))
@@ -140,7 +140,7 @@ def _compare(
         if cache.rows.dtype == torch.bfloat16
         else f"656-byte {str(cache.rows.dtype).removeprefix('torch.')}"
     )
-    return Result(f"{heads} heads, {rows} rows", figures, times["ours"], peer, times[peer])
+    return Result(f"{heads} heads, {rows} rows", figures, times["ours"], baseline, times[baseline])
 
 
 def attention_suite(seconds: float) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""The triton back end beside torch.compile. Every contender replays from a CUDA graph."""
+"""The triton back end against torch.compile. Every contender replays from a CUDA graph."""
 
 import functools
 import statistics
@@ -12,10 +12,10 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops import testing
-from npu_ops.bench import gpu_baselines as gpu_peers
+from npu_ops.bench import gpu_baselines
 from npu_ops.bench.attention import LATENT, PAGE_SIZE, ROPE, SCALE
 from npu_ops.bench.quantisation import token_formula
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 DECODES = ((1, 131072), (16, 32768), (64, 65536))  # requests, and keys in each
@@ -59,18 +59,10 @@ def copy_bandwidth() -> float:
 
 
 def _compare(
-    work: str, ours: Work, peers: Mapping[str, Work], seconds: float, *target: float
+    work: str, ours: Work, baselines: Mapping[str, Work], seconds: float, *target: float
 ) -> Result:
-    times = median_times({"ours": ours, **peers}, seconds)
-    if not peers:
-        return Result(work, [], times["ours"])
-    peer = min(peers, key=times.__getitem__)
-    return Result(
-        work,
-        [Figure("speedup", times[peer] / times["ours"], *target)],
-        times["ours"],
-        peer,
-        times[peer],
+    return against_fastest(
+        work, median_times({"ours": ours, **baselines}, seconds), baselines, *target
     )
 
 
@@ -113,7 +105,9 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
     for shape in DECODES:
         given = indexer_inputs(*shape)
         ours = partial(npu_ops.lightning_indexer, **given)
-        yield _compare(_name(torch.int8, *shape), ours, gpu_peers.indexers(given, K), seconds, 4, 6)
+        yield _compare(
+            _name(torch.int8, *shape), ours, gpu_baselines.indexers(given, K), seconds, 4, 6
+        )
     for dtype in (torch.float8_e4m3fn, torch.bfloat16):
         ours = partial(npu_ops.lightning_indexer, **indexer_inputs(*DECODES[-1], dtype))
         yield _compare(_name(dtype, *DECODES[-1]), ours, {}, seconds)
@@ -137,8 +131,8 @@ def scores_suite(seconds: float) -> Iterator[Result]:
 
 def topk_suite(seconds: float) -> Iterator[Result]:
     def compared(work: str, scores: Tensor, target: float) -> Result:
-        peer = {"torch.topk": partial(torch.topk, scores, K)}
-        return _compare(work, partial(npu_ops.topk, scores, K), peer, seconds, target)
+        baseline = {"torch.topk": partial(torch.topk, scores, K)}
+        return _compare(work, partial(npu_ops.topk, scores, K), baseline, seconds, target)
 
     for shape in DECODES:
         yield compared(_name(torch.float32, *shape), torch.randn(shape, device="cuda"), 2.5)
@@ -156,19 +150,19 @@ def _quant_suite(
     op: Callable[..., Any], formula: Any, work: str, target: tuple[float, ...], seconds: float
 ) -> Iterator[Result]:
     x = torch.randn(16384, 7168, dtype=torch.bfloat16, device="cuda")
-    peer = (
+    baseline = (
         {}
         if formula is None
         else {"torch.compile": partial(torch.compile(formula, dynamic=False), x)}
     )
     moved = x.nbytes + sum(each.nbytes for each in op(x))
     yield _with_bandwidth(
-        _compare(f"{work}, 16384 x 7168", partial(op, x), peer, seconds), moved, *target
+        _compare(f"{work}, 16384 x 7168", partial(op, x), baseline, seconds), moved, *target
     )
 
 
 def mla_inputs(requests: int, heads: int, packed: bool) -> tuple[dict[str, Any], Tensor, Tensor]:
-    """Return the op's keywords; and for a peer the query, and the cache in bfloat16."""
+    """Return the op's keywords; and for a baseline the query, and the cache in bfloat16."""
     pages = requests * MLA_CONTEXT // PAGE_SIZE
     query, rows = (
         torch.randn(*shape, LATENT + ROPE, dtype=torch.bfloat16, device="cuda")
@@ -208,12 +202,12 @@ def attention_suite(seconds: float) -> Iterator[Result]:
         given, query, rows = mla_inputs(requests, heads, packed)
         work = f"{requests} x {heads} heads x {K} {'656-byte' if packed else 'bfloat16'} rows"
         is_main = (requests, heads, packed) == (64, 128, False)
-        peers = (
-            gpu_peers.attentions(query, rows, given["block_table"], given["indices"])
+        baselines = (
+            gpu_baselines.attentions(query, rows, given["block_table"], given["indices"])
             if is_main
             else {}
         )
-        result = _compare(work, partial(npu_ops.sparse_attention, **given), peers, seconds, 2)
+        result = _compare(work, partial(npu_ops.sparse_attention, **given), baselines, seconds, 2)
         assert result.seconds is not None
         rate = 2e-12 * requests * heads * K * (2 * LATENT + ROPE) / result.seconds
         result.figures.append(Figure("tflops", rate, aim=410 if is_main else None))

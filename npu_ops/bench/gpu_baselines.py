@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_ops._core.torch_private import int8_matmul
 from npu_ops.bench.attention import LATENT, SCALE
 from npu_ops.bench.timing import Work
 
@@ -15,7 +16,7 @@ def scores_by(
 ) -> Tensor:
     keys = key[table].flatten(1, 3)
     if product == "int8":
-        dots = torch._int_mm(keys[0], query[0].T)[None]
+        dots = int8_matmul(keys[0], query[0].T)[None]
     else:
         dots = keys.bfloat16() @ query.bfloat16().mT
     return (dots.float().relu() * factors[:, None]).sum(-1) * scales[table].flatten(1)

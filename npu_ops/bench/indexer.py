@@ -9,8 +9,8 @@ import torch
 import npu_ops
 from npu_ops import testing
 from npu_ops.backends.cpu import extension
-from npu_ops.bench import indexer_baselines as peers
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench import indexer_baselines
+from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times, peak_bytes, torch_threads
 
 TOP_K = 2048
@@ -58,17 +58,14 @@ def compare(
     speedup: Goal | None = _NO_GOAL,
     share: Goal = _NO_GOAL,
 ) -> Result:
-    """Time `ours` beside the instruction limit and, unless `speedup` is None, the fastest peer."""
-    finalists = {} if speedup is None else peers.finalists(inputs, TOP_K)
+    """Time `ours` against the instruction limit and, given a `speedup`, the fastest baseline."""
+    finalists = {} if speedup is None else indexer_baselines.finalists(inputs, TOP_K)
     contenders: dict[object, Work] = {"ours": ours, "limit": _at_limit(inputs)}
     times = best_times(contenders | finalists, seconds)
     of_limit = Figure("share_of_limit", times["limit"] / times["ours"], *share)
-    if speedup is None:
-        return Result(work, [of_limit], times["ours"])
-    fastest = min(finalists, key=times.__getitem__)
-    peer_seconds = times[fastest]
-    figures = [Figure("speedup", peer_seconds / times["ours"], *speedup), of_limit]
-    return Result(work, figures, times["ours"], str(fastest), peer_seconds)
+    result = against_fastest(work, times, finalists if speedup else (), *speedup or ())
+    result.figures.append(of_limit)
+    return result
 
 
 def _int8_cases() -> Iterator[tuple[str, dict[str, Any], Goal]]:
@@ -83,10 +80,8 @@ def _two_threads(inputs: dict[str, Any], seconds: float) -> Result:
             ours()
 
     ours = _indexer(inputs)
-    times = best_times({"one": partial(on, 1), "two": partial(on, 2)}, seconds)
-    figure = Figure("speedup", times["one"] / times["two"], 1.7)
-    work = f"int8, {_LONGEST} keys, two threads"
-    return Result(work, [figure], times["two"], "ours, one thread", times["one"])
+    times = best_times({"ours, one thread": partial(on, 1), "ours": partial(on, 2)}, seconds)
+    return against_fastest(f"int8, {_LONGEST} keys, two threads", times, ["ours, one thread"], 1.7)
 
 
 def _scratch() -> Result:

@@ -1,6 +1,6 @@
 """The paged indexer as PyTorch compositions, and the search for the fastest of them.
 
-A peer is spared what it can be: it checks nothing, pads nothing, skips Ascend's rounding, may
+A baseline is spared what it can be: it checks nothing, pads nothing, skips Ascend's rounding, may
 multiply inexactly in bf16, and has its lengths read and its views made before the clock starts.
 """
 
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_ops._core.torch_private import int8_matmul
 from npu_ops.bench.timing import best_of_turn, best_times, time_once
 
 _KEY_CHUNKS = (512, 1024, 2048, 4096, 16384)
@@ -20,7 +21,7 @@ _NAMES = {torch.int8: "_int_mm", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _FINALISTS = 3
 
 # Returns the chosen positions, [rows, up to k] for each block of rows.
-Peer = Callable[[], list[Tensor]]
+Baseline = Callable[[], list[Tensor]]
 
 
 class Method(NamedTuple):
@@ -50,7 +51,7 @@ def _converted(key: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _head_sums(method: Method, query: Tensor, key: Tensor, weights: Tensor) -> Tensor:
     """[rows * heads, width], [keys, width] and [rows, heads] -> [rows, keys]."""
-    multiply = torch._int_mm if method.dtype == torch.int8 else torch.mm
+    multiply = int8_matmul if method.dtype == torch.int8 else torch.mm
     dots = (multiply(key, query.T) if method.keys_first else multiply(query, key.T)).relu_()
     if method.dtype == torch.int8:
         dots = dots.float()
@@ -100,7 +101,7 @@ def _blocks(inputs: dict[str, Any], rows: range, keys: int, row_chunk: int) -> I
         )
 
 
-def make_peer(inputs: dict[str, Any], top_k: int, method: Method) -> Peer:
+def make_baseline(inputs: dict[str, Any], top_k: int, method: Method) -> Baseline:
     """Takes paged TND inputs as `testing.indexer_inputs` gives them, with no empty row."""
     pages, page_scales = inputs["key"], inputs.get("key_scale")
     _, page_size, _, width = pages.shape
@@ -145,15 +146,17 @@ def _viable_products(inputs: dict[str, Any]) -> list[tuple[torch.dtype, bool]]:
     return [kind for kind, seconds in times.items() if seconds < 3 * min(times.values())]
 
 
-def finalists(inputs: dict[str, Any], top_k: int) -> dict[Method, Peer]:
+def finalists(inputs: dict[str, Any], top_k: int) -> dict[Method, Baseline]:
     """Time every method in a first heat, and return the fastest few, in order."""
     key_chunks = {min(chunk, int(inputs["key_lens"].max())) for chunk in _KEY_CHUNKS}
     row_chunks = {min(chunk, int(inputs["query_lens"].max())) for chunk in _ROW_CHUNKS}
     kinds = product(_viable_products(inputs), key_chunks, row_chunks)
     methods = [Method(*kind, key_chunk, row_chunk) for kind, key_chunk, row_chunk in kinds]
-    peers = {method: make_peer(inputs, top_k, method) for method in methods}
+    baselines = {method: make_baseline(inputs, top_k, method) for method in methods}
 
-    times = {method: time_once(peer) for method, peer in peers.items()}
+    times = {method: time_once(baseline) for method, baseline in baselines.items()}
     if min(times.values()) < 0.2:  # short runs are noisy, and cheap
-        times = best_times(peers, seconds=0)
-    return {method: peers[method] for method in sorted(times, key=times.__getitem__)[:_FINALISTS]}
+        times = best_times(baselines, seconds=0)
+    return {
+        method: baselines[method] for method in sorted(times, key=times.__getitem__)[:_FINALISTS]
+    }

@@ -1,4 +1,4 @@
-"""The KV cache: attention beside PyTorch's fastest, appends, the codecs' error, and spill."""
+"""The KV cache: attention against PyTorch's fastest, appends, the codecs' error, and spill."""
 
 import statistics
 import tempfile
@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from npu_ops import KVCache
 from npu_ops.bench import timing
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 _QUERY_HEADS, _KV_HEADS, _WIDTH, _TOKENS = 32, 8, 128, 32768
@@ -32,7 +32,9 @@ def _filled(mode: str, key: Tensor, value: Tensor, copies: int = 1) -> KVCache:
     return cache
 
 
-def attention_peers(query: Tensor, key: Tensor, value: Tensor) -> dict[str, Callable[[], Tensor]]:
+def attention_baselines(
+    query: Tensor, key: Tensor, value: Tensor
+) -> dict[str, Callable[[], Tensor]]:
     """Each takes a head-major bf16 cache, and folds a KV head's query heads into the query axis."""
     tokens, heads = len(query), key.shape[1]
     q = query.unflatten(1, (heads, -1)).permute(1, 2, 0, 3).flatten(1, 2)[None].contiguous()
@@ -50,21 +52,15 @@ def attention_peers(query: Tensor, key: Tensor, value: Tensor) -> dict[str, Call
 
 
 def _attend(queries: int, tokens: int, targets: bool, seconds: float) -> Iterator[Result]:
-    query, key, value = (
-        _normal(queries, _QUERY_HEADS),
-        _normal(tokens, seed=1),
-        _normal(tokens, seed=2),
-    )
-    peers = attention_peers(query, key, value)
+    query = _normal(queries, _QUERY_HEADS)
+    key = _normal(tokens, seed=1)
+    value = _normal(tokens, seed=2)
+    baselines = attention_baselines(query, key, value)
     for mode, target in _ATTEND_TARGETS.items():
         ours = partial(_filled(mode, key, value).attend, query, backend="cpu")
-        times = best_times({"ours": ours, **peers}, seconds)
-        peer = min(peers, key=times.__getitem__)
-        goal = (target, 2) if targets else (None, None)
-        figure = Figure("speedup", times[peer] / times["ours"], *goal)
-        yield Result(
-            f"{mode}, {queries} of {tokens} tokens", [figure], times["ours"], peer, times[peer]
-        )
+        times = best_times({"ours": ours, **baselines}, seconds)
+        work, goal = f"{mode}, {queries} of {tokens} tokens", (target, 2) if targets else ()
+        yield against_fastest(work, times, baselines, *goal)
 
 
 def attend_suite(seconds: float) -> Iterator[Result]:

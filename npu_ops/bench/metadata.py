@@ -1,4 +1,4 @@
-"""Decoder metadata beside vectorised PyTorch, and masks beside a plain fill."""
+"""Decoder metadata against vectorised PyTorch, and masks against a plain fill."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 import npu_ops
 from npu_ops import DecoderInfo
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 _REQUESTS = (1, 64, 1024)
@@ -45,13 +45,13 @@ def ours(q_lens: Tensor, kv_lens: Tensor, tokens: int, encoder_tokens: int) -> D
     )
 
 
-def peer_inv_freq(kv_lens: Tensor) -> Tensor:
+def baseline_inv_freq(kv_lens: Tensor) -> Tensor:
     stretch = (kv_lens * (_SCALE / _POSITIONS)).sub_(_SCALE - 1).clamp_(min=1)
     log_base = stretch.pow_(_DIM / (_DIM - 2)).mul_(_BASE).log_()
     return torch.outer(log_base, _EXPONENTS).exp_()  # several times faster than pow
 
 
-def peer(q_lens: Tensor, kv_lens: Tensor, tokens: int, encoder_tokens: int) -> DecoderInfo:
+def baseline(q_lens: Tensor, kv_lens: Tensor, tokens: int, encoder_tokens: int) -> DecoderInfo:
     lengths = torch.stack([q_lens, kv_lens, (q_lens + 127) & -128])
     q_offsets, kv_offsets, packed_rows = pad(lengths, (1, 0)).cumsum_(1)
     request = torch.repeat_interleave(q_lens, output_size=tokens)
@@ -68,26 +68,25 @@ def peer(q_lens: Tensor, kv_lens: Tensor, tokens: int, encoder_tokens: int) -> D
         encoder_padding.repeat_interleave(kv_lens, output_size=encoder_tokens),
         _MAX_Q_LEN - q_lens,
         torch.stack([request, torch.arange(tokens, dtype=torch.int32).sub_(start)], 1),
-        inv_freq=peer_inv_freq(kv_lens),
+        inv_freq=baseline_inv_freq(kv_lens),
     )
 
 
 def _compare(work: str, mine: Work, other: Work, target: float | None, seconds: float) -> Result:
-    times = best_times({"ours": mine, "peer": other}, seconds)
-    figure = Figure("speedup", times["peer"] / times["ours"], target)
-    return Result(work, [figure], times["ours"], "vectorised PyTorch", times["peer"])
+    times = best_times({"ours": mine, "vectorised PyTorch": other}, seconds)
+    return against_fastest(work, times, ["vectorised PyTorch"], target)
 
 
 def info_suite(seconds: float) -> Iterator[Result]:
     for requests in _REQUESTS:
         given = batch(requests)
         work = f"B = {requests}, {given[2]} + {given[3]} tokens"
-        yield _compare(work, partial(ours, *given), partial(peer, *given), 3, seconds)
+        yield _compare(work, partial(ours, *given), partial(baseline, *given), 3, seconds)
     # More shapes than there are kept launches, so that each call takes the whole path.
     batches = list({each[2:]: each for each in (batch(64, seed) for seed in range(1000))}.values())
     mine, other = cycle(batches), cycle(batches)
     work = "B = 64, new token counts on each call"
-    yield _compare(work, lambda: ours(*next(mine)), lambda: peer(*next(other)), None, seconds)
+    yield _compare(work, lambda: ours(*next(mine)), lambda: baseline(*next(other)), None, seconds)
 
 
 def rotary_suite(seconds: float) -> Iterator[Result]:
@@ -95,7 +94,7 @@ def rotary_suite(seconds: float) -> Iterator[Result]:
         kv_lens = batch(requests)[1]
         mine = partial(npu_ops.rotary_inv_freq, kv_lens, _DIM, **ROTARY, backend="cpu")
         work = f"dynamic, B = {requests}"
-        yield _compare(work, mine, partial(peer_inv_freq, kv_lens), None, seconds)
+        yield _compare(work, mine, partial(baseline_inv_freq, kv_lens), None, seconds)
 
 
 def mask_suite(seconds: float) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""An Ascend back end on its device, beside the vendor's operator called with ready arguments."""
+"""An Ascend back end on its device, against the vendor's operator called with ready arguments."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 
 import npu_ops
 from npu_ops import testing
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 from npu_ops.errors import BackendUnavailable
 
@@ -89,16 +89,12 @@ def suite(op: str, backend: str, device: str, seconds: float) -> Iterator[Result
             continue
         contenders = {"ours": partial(waited_for, ours)}
         try:
-            peer = partial(getattr(vendor, case.operator), *case.arguments, **case.options)
-            peer()
-            contenders["peer"] = partial(waited_for, peer)
+            baseline = partial(getattr(vendor, case.operator), *case.arguments, **case.options)
+            baseline()
+            contenders[case.operator] = partial(waited_for, baseline)
         except (AttributeError, RuntimeError):
             pass  # this torch_npu or its CANN lacks it, which is when our own kernel matters
         times = {
             name: time / _CALLS_A_WAIT for name, time in best_times(contenders, seconds).items()
         }
-        if "peer" in times:
-            figure = Figure("speedup", times["peer"] / times["ours"])
-            yield Result(case.work, [figure], times["ours"], case.operator, times["peer"])
-        else:
-            yield Result(case.work, [], times["ours"])
+        yield against_fastest(case.work, times, set(times) - {"ours"})

@@ -12,7 +12,7 @@ from torch import Tensor
 import npu_ops
 from npu_ops.bench import plain_layer
 from npu_ops.bench.plain_layer import History
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times, peak_bytes
 
 _CONTEXTS, _PROMPT = (32768, 131072), 8192
@@ -93,16 +93,12 @@ def _decode(
     works = {name: baselines[name] for name in sorted(heat, key=heat.__getitem__)[:2]}
     ours = taken_back(patched, _latent_cache(patched, history))
     times = best_times({"ours": ours, **works}, seconds)
-    baseline = min(works, key=times.__getitem__)
     work = f"a decode step at {tokens >> 10}K, {'int8' if index_dtype else 'float32'} index"
-    figure = Figure("speedup", times[baseline] / times["ours"], 1)
-    yield Result(work, [figure], times["ours"], baseline, times[baseline])
+    yield against_fastest(work, times, works, 1)
 
     if index_dtype is not None and tokens == _CONTEXTS[0]:
-        works = {"ours": ours, "stock": taken_back(stock, stock_cache(stock, history))}
-        times = best_times(works, seconds)
-        figure = Figure("speedup", times["stock"] / times["ours"])
-        yield Result(work, [figure], times["ours"], "stock transformers", times["stock"])
+        works = {"stock transformers": taken_back(stock, stock_cache(stock, history))}
+        yield against_fastest(work, best_times({"ours": ours, **works}, seconds), works)
 
 
 def _overlaps() -> Iterator[Result]:
@@ -117,7 +113,7 @@ def _overlaps() -> Iterator[Result]:
     kept = torch.zeros(1024, 2048).scatter(1, exact, 1.0)
     for name, chosen in zip(("int8", "fp8"), quantised, strict=True):
         figure = Figure("overlap", float(kept.gather(1, chosen).mean()))
-        yield Result(f"256 of 1K to 2K tokens, {name} index beside float32", [figure])
+        yield Result(f"256 of 1K to 2K tokens, {name} index against float32", [figure])
 
 
 @torch.no_grad()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_ops._core.torch_private import int8_matmul
+
 
 class History(NamedTuple):
     """Each is [tokens, ...]. The step writes the last row."""
@@ -65,7 +67,7 @@ def _scores(
     if product == torch.int8:
         heads, head_scales = _int8(heads)
         weights = weights * head_scales
-        dots = (torch._int_mm(part, heads.T).relu_().float() for part in keys.split(chunk))
+        dots = (int8_matmul(part, heads.T).relu_().float() for part in keys.split(chunk))
     else:
         dots = ((part.float() @ heads.T).relu_() for part in keys.split(chunk))
     scores = torch.cat([part @ weights for part in dots])

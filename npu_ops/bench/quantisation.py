@@ -1,4 +1,4 @@
-"""Quantisation of bfloat16, beside torch.compile of its formula and beside a plain copy.
+"""Quantisation of bfloat16, against torch.compile of its formula and against a plain copy.
 
 The formulas are spared all care for zeros, NaN and ragged edges.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 from npu_ops.ops.quantisation.inputs import Pair
 
@@ -43,7 +43,9 @@ def _values(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16)
 
 
-def _peers(formula: Callable[..., Any], *arguments: Any, eager: bool = False) -> dict[str, Work]:
+def _baselines(
+    formula: Callable[..., Any], *arguments: Any, eager: bool = False
+) -> dict[str, Work]:
     torch.compiler.reset()  # or it would run out of recompilations, and fall back to eager
     compiled = partial(torch.compile(formula, dynamic=False, fullgraph=True), *arguments)
     compiled()
@@ -53,7 +55,7 @@ def _peers(formula: Callable[..., Any], *arguments: Any, eager: bool = False) ->
 def _compare(
     work: str,
     ours: Callable[..., Any],
-    peers: dict[str, Work],
+    baselines: dict[str, Work],
     seconds: float,
     copied: Tensor | None = None,
     takes_out: bool = False,
@@ -65,13 +67,12 @@ def _compare(
         variants[f"{work}, out="] = partial(ours, out=ours())
     # The copy goes to memory that is already mapped.
     copy = {} if copied is None else {"copy": partial(copied.clone().copy_, copied)}
-    times = best_times(variants | peers | copy, seconds)
-    peer = min(peers, key=times.__getitem__)
+    times = best_times(variants | baselines | copy, seconds)
     for name in variants:
-        figures = [Figure("speedup", times[peer] / times[name], target)]
+        result = against_fastest(name, times, baselines, target, ours=name)
         if copy:
-            figures.append(Figure("times_a_copy", times[name] / times["copy"], aim=1.5))
-        yield Result(name, figures, times[name], peer, times[peer])
+            result.figures.append(Figure("times_a_copy", times[name] / times["copy"], aim=1.5))
+        yield result
 
 
 def _block_quant(seconds: float) -> Iterator[Result]:
@@ -79,8 +80,8 @@ def _block_quant(seconds: float) -> Iterator[Result]:
     for name, dtype in _CODES.items():
         for rows in (1, 128):
             ours = partial(npu_ops.npu_dynamic_block_quant, x, dst_type=dtype, row_block_size=rows)
-            peers = _peers(block_formula, x, rows, 128, dtype)
-            yield from _compare(f"{name}, 4096 x 7168 in {rows} x 128", ours, peers, seconds, x)
+            baselines = _baselines(block_formula, x, rows, 128, dtype)
+            yield from _compare(f"{name}, 4096 x 7168 in {rows} x 128", ours, baselines, seconds, x)
 
 
 def _dynamic_quant(seconds: float) -> Iterator[Result]:
@@ -88,9 +89,9 @@ def _dynamic_quant(seconds: float) -> Iterator[Result]:
         for rows in (1, 8, _ROWS):
             x, small = _values(rows, _WIDTH), rows < _ROWS
             ours = partial(npu_ops.npu_dynamic_quant, x, dst_type=dtype)
-            peers = _peers(block_formula, x, 1, _WIDTH, dtype, eager=small)
+            baselines = _baselines(block_formula, x, 1, _WIDTH, dtype, eager=small)
             yield from _compare(
-                f"{name}, {rows} x 7168", ours, peers, seconds, None if small else x
+                f"{name}, {rows} x 7168", ours, baselines, seconds, None if small else x
             )
 
 
@@ -99,21 +100,21 @@ def _fa_preprocess(seconds: float) -> Iterator[Result]:
         for layout, shape in (("BSND", (1, 8192, 24, 128)), ("BNSD", (1, 1, _ROWS, _WIDTH))):
             x = _values(*shape)
             ours = partial(npu_ops.fa_block_quant_preprocess, x, dst_type=dtype, layout=layout)
-            peers = _peers(
+            baselines = _baselines(
                 block_formula, x.transpose(1, 2) if layout == "BSND" else x, 128, 128, dtype
             )
-            yield from _compare(f"{name}, {layout} {list(shape)}", ours, peers, seconds, x, True)
+            yield from _compare(
+                f"{name}, {layout} {list(shape)}", ours, baselines, seconds, x, True
+            )
 
 
 def _per_token(op: Callable[..., Pair], seconds: float) -> Iterator[Result]:
     for rows in (1, 8, _ROWS):
         x, large = _values(rows, _WIDTH), rows == _ROWS
-        ours, peers = (
-            partial(op, x, fine_grained_range=False),
-            _peers(token_formula, x, eager=not large),
-        )
+        ours = partial(op, x, fine_grained_range=False)
+        baselines = _baselines(token_formula, x, eager=not large)
         yield from _compare(
-            f"fp8, {rows} x 7168", ours, peers, seconds, x if large else None, large
+            f"fp8, {rows} x 7168", ours, baselines, seconds, x if large else None, large
         )
 
 
@@ -139,8 +140,10 @@ def _dequant(seconds: float) -> Iterator[Result]:
     for name, dtype in _CODES.items():
         quantised = npu_ops.npu_dynamic_block_quant(x, dst_type=dtype)
         ours = partial(npu_ops.block_dequant, *quantised, dtype=torch.bfloat16)
-        peers = _peers(dequant_formula, *quantised)
-        yield from _compare(f"{name} to bf16, 4096 x 7168", ours, peers, seconds, x, target=None)
+        baselines = _baselines(dequant_formula, *quantised)
+        yield from _compare(
+            f"{name} to bf16, 4096 x 7168", ours, baselines, seconds, x, target=None
+        )
 
 
 SUITES: dict[str, Callable[[float], Iterator[Result]]] = {

@@ -1,4 +1,7 @@
-from typing import Literal, NamedTuple
+"""What a benchmark reports, and whether it meets its target."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 
 class Figure(NamedTuple):
@@ -33,5 +36,19 @@ class Result(NamedTuple):
     work: str
     figures: list[Figure]
     seconds: float | None = None
-    peer: str | None = None
-    peer_seconds: float | None = None
+    baseline: str | None = None
+    baseline_seconds: float | None = None
+
+
+def against_fastest(
+    work: str,
+    times: Mapping[Any, float],
+    baselines: Iterable[Any],
+    *target: float | None,
+    ours: str = "ours",
+) -> Result:
+    """Report our speed-up over the fastest of the baselines, if there is any."""
+    if (fastest := min(baselines, key=times.__getitem__, default=None)) is None:
+        return Result(work, [], times[ours])
+    figure = Figure("speedup", times[fastest] / times[ours], *target)
+    return Result(work, [figure], times[ours], str(fastest), times[fastest])

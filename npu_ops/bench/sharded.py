@@ -1,4 +1,4 @@
-"""The sharded indexer on two one-thread gloo ranks, beside one rank with all the keys."""
+"""The sharded indexer on two one-thread gloo ranks, against one rank with all the keys."""
 
 import math
 import os

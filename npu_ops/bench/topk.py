@@ -7,7 +7,7 @@ import numpy
 import torch
 
 import npu_ops
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 _COUNT, _K = 131072, 2048
@@ -36,7 +36,4 @@ def suite(seconds: float) -> Iterator[Result]:
             "numpy.argpartition": partial(by_numpy, scores.numpy(), _K),
         }
         times = best_times({"ours": ours, **baselines}, seconds)
-        baseline = min(baselines, key=times.__getitem__)
-        figure = Figure("speedup", times[baseline] / times["ours"], target, aim)
-        work = f"{_COUNT} scores, {name}"
-        yield Result(work, [figure], times["ours"], baseline, times[baseline])
+        yield against_fastest(f"{_COUNT} scores, {name}", times, baselines, target, aim)

@@ -1,4 +1,4 @@
-"""The indexer's prolog and the cache writers, beside the faster of eager and compiled PyTorch."""
+"""The indexer's prolog and the cache writers, against the faster of eager and compiled PyTorch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops.backends.reference.kv_cache.codec import butterflies
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 _HEADS, _WIDTH, _PAGES, _PAGE_SIZE = 64, 128, 64, 128
@@ -71,14 +71,14 @@ def _compare(
     seconds: float,
 ) -> Result:
     torch.compiler.reset()
-    peers: dict[str, Work] = {}
+    baselines: dict[str, Work] = {}
     for name, formula in formulas.items():
-        peers[f"eager{name}"] = partial(formula, *arguments)
-        peers[f"torch.compile{name}"] = partial(torch.compile(formula, dynamic=False), *arguments)
-    times = best_times({"ours": partial(op, *arguments, backend="cpu")} | peers, seconds)
-    peer = min(peers, key=times.__getitem__)
-    figure = Figure("speedup", times[peer] / times["ours"], target)
-    return Result(work, [figure], times["ours"], peer, times[peer])
+        baselines[f"eager{name}"] = partial(formula, *arguments)
+        baselines[f"torch.compile{name}"] = partial(
+            torch.compile(formula, dynamic=False), *arguments
+        )
+    times = best_times({"ours": partial(op, *arguments, backend="cpu")} | baselines, seconds)
+    return against_fastest(work, times, baselines, target)
 
 
 def prolog_suite(seconds: float) -> Iterator[Result]:

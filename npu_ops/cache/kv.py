@@ -107,7 +107,7 @@ class KVCache:
             checks.refuse("query", f"heads of {form.head_dim} channels", query.shape[2])
         if (causal := checks.as_flag("causal", causal)) and len(query) > pool.length(seq):
             checks.refuse("query", f"at most the {pool.length(seq)} tokens appended", len(query))
-        out: Tensor = kv_attend(
+        return kv_attend(
             query,
             pool.pages("key"),
             pool.pages("value"),
@@ -115,11 +115,10 @@ class KVCache:
             form.value_mode,
             pool.block_table([seq])[0],
             pool.lengths([seq]),
-            form.head_dim**-0.5 if scale is None else checks.as_real("scale", scale),
+            form.head_dim**-0.5 if scale is None else scale,
             causal,
-            dispatch.as_backend_name(backend),
+            backend,
         )
-        return out
 
     def length(self, seq: int = 0) -> int:
         return self._pool.length(seq)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops.cache.layout import DTYPES, Stream
-from npu_ops.formats import keys as cache_modes
+from npu_ops.formats import keys
 from npu_ops.ops.kv_cache.codec import kv_decode, kv_encode
 
 SIDES = ("key", "value")
@@ -21,23 +21,21 @@ class KVFormat(NamedTuple):
     value_mode: str
 
     def stream(self, side: str) -> Stream:
-        items, dtype = cache_modes.stored_row(self._mode(side), self.head_dim, self.dtype)
-        return Stream((self.num_kv_heads, items), dtype)
+        format = keys.of_mode(self._mode(side), self.dtype)
+        return Stream((self.num_kv_heads, format.row_items(self.head_dim)), format.storage_dtype)
 
     def encode(self, side: str, values: Tensor, backend: str | None) -> Tensor:
         mode = self._mode(side)
         if mode == "none":
             return values.to(self.dtype)
         narrow = values.float() if values.dtype == torch.float64 else values
-        rows: Tensor = kv_encode(narrow, mode, side, backend)
-        return rows
+        return kv_encode(narrow, mode, side, backend)
 
     def decode(self, side: str, rows: Tensor, backend: str | None) -> Tensor:
         mode = self._mode(side)
         if mode == "none":
             return rows
-        values: Tensor = kv_decode(rows, mode, self.head_dim, self.dtype, backend)
-        return values
+        return kv_decode(rows, mode, self.head_dim, self.dtype, backend)
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"dtype": str(self.dtype).removeprefix("torch.")}
@@ -49,13 +47,13 @@ class KVFormat(NamedTuple):
 def as_format(
     num_kv_heads: int, head_dim: int, dtype: torch.dtype, key_mode: str, value_mode: str
 ) -> KVFormat:
-    checks.check_dtype("dtype", dtype, cache_modes.DTYPES)
+    checks.check_dtype("dtype", dtype, keys.FLOAT_DTYPES)
     return KVFormat(
         checks.as_size("num_kv_heads", num_kv_heads, 1),
-        checks.as_size("head_dim", head_dim, 1, cache_modes.MAX_WIDTH),
+        checks.as_size("head_dim", head_dim, 1, checks.MAX_WIDTH),
         dtype,
-        checks.as_choice("key_mode", key_mode, cache_modes.MODES),
-        checks.as_choice("value_mode", value_mode, cache_modes.MODES),
+        checks.as_choice("key_mode", key_mode, keys.MODES),
+        checks.as_choice("value_mode", value_mode, keys.MODES),
     )
 
 

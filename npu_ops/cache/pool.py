@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops._core.torch_private import is_alias
 from npu_ops.cache import drafts, files, pickling
 from npu_ops.cache.layout import FilePath, Layout, Streams, as_directory, as_layout, as_path
 from npu_ops.cache.page_table import Held, PageTable
 from npu_ops.cache.storage import Storage
 from npu_ops.cache.undo import UndoLog, assign, atomically
-from npu_ops.layout import is_alias
 
 Ranges = Iterable[Sequence[int]]
 _MOVE_BYTES = 4 << 20

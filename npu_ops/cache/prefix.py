@@ -34,7 +34,7 @@ class PrefixStore:
     """A directory of cached prompts, one file for each page. Processes may share it.
 
     Args:
-        directory: Made if it is missing.
+        directory: AllocatedOutputs if it is missing.
         identity: Names all that the rows depend on besides the tokens: the model, its revision,
             any adapter, and the layer if each has a cache of its own. Only its hash is stored.
         max_bytes: The most that the directory's pages may take, under all identities. `put` evicts
@@ -179,7 +179,7 @@ def _pool_of(cache: PagedCache | OnPool) -> PagedCache:
 
 
 def _as_tokens(tokens: Integers) -> Tensor:
-    ids = checks.as_tensor("tokens", checks.as_integers("tokens", tokens, None))
+    ids = checks.as_integers("tokens", tokens)
     checks.check_rank("tokens", ids, 1, "[n]")
     checks.check_kind("tokens", ids, checks.INDEX_DTYPES, ids.device)
     return ids.to("cpu", torch.int64)

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=BACKENDS,
         help="only this back end; with no device, pypto and triton then use their interpreters",
     )
-    timing = commands.add_parser("bench", help="time the ops beside PyTorch")
+    timing = commands.add_parser("bench", help="time the ops against PyTorch")
     timing.add_argument("op", nargs="?", type=str.lower, choices=SUITES, help="only this op")
     timing.add_argument(
         "--backend", type=str.lower, choices=bench.BACKENDS, help="only this back end"

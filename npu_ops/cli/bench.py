@@ -28,10 +28,10 @@ _FORMS = {
     "extra_mib": "{:.0f} MiB extra",
     "tflops": "{:.0f} TFLOPS",
     "overlap": "{:.1%} of the same keys",
-    "share_of_all_live": "{:.2f} of the peer, less zero fill",
+    "share_of_all_live": "{:.2f} of the baseline, less zero fill",
     "modelled_cycles": "{:,} modelled cycles",
 }
-_BESIDE_A_LIMIT = ("share_of_limit", "times_a_copy")
+_AGAINST_A_LIMIT = ("share_of_limit", "times_a_copy")
 
 
 class _Suite(NamedTuple):
@@ -60,16 +60,17 @@ def _cell(figure: Figure) -> str:
 
 
 def _row(result: Result) -> tuple[str, ...]:
-    main = ", ".join(_cell(each) for each in result.figures if each.name not in _BESIDE_A_LIMIT)
-    share = ", ".join(_cell(each) for each in result.figures if each.name in _BESIDE_A_LIMIT)
-    peer = f"{_duration(result.peer_seconds)} {result.peer or ''}".strip()
-    return result.work, _duration(result.seconds), peer, main, share
+    main = ", ".join(_cell(each) for each in result.figures if each.name not in _AGAINST_A_LIMIT)
+    share = ", ".join(_cell(each) for each in result.figures if each.name in _AGAINST_A_LIMIT)
+    baseline = f"{_duration(result.baseline_seconds)} {result.baseline or ''}".strip()
+    return result.work, _duration(result.seconds), baseline, main, share
 
 
 def _as_json(suite: _Suite, result: Result) -> dict[str, object]:
     figures = [figure._asdict() | {"met": figure.met} for figure in result.figures]
     labels = {"op": suite.op, "backend": suite.backend, "where": suite.where}
-    return {**labels, **result._asdict(), "figures": figures}
+    timed = {"work": result.work, "figures": figures, "seconds": result.seconds}
+    return labels | timed | {"peer": result.baseline, "peer_seconds": result.baseline_seconds}
 
 
 def _suites(backend: str, seconds: float) -> Iterator[_Suite]:
@@ -78,10 +79,12 @@ def _suites(backend: str, seconds: float) -> Iterator[_Suite]:
         for op, suite in SUITES.items():
             yield _Suite(op, backend, "cpu", partial(suite, seconds))
     elif backend == "triton":
-        if dispatch.why_unusable(backend) is None and targets.device_for(backend, simulate=False):
+        if dispatch.unusable_reason(backend) is None and targets.device_for(
+            backend, simulate=False
+        ):
             for op, suite in gpu.SUITES.items():
                 yield _Suite(op, backend, torch.cuda.get_device_name(), partial(suite, seconds))
-    elif dispatch.why_unusable(backend) is None:
+    elif dispatch.unusable_reason(backend) is None:
         if device := targets.device_for(backend, simulate=False):
             for op in npu.CASES:
                 yield _Suite(op, backend, device, partial(npu.suite, op, backend, device, seconds))
@@ -98,7 +101,7 @@ def run(only_op: str | None, only_backend: str | None, as_json: bool, seconds: f
     }
     if not results:
         reason = (
-            dispatch.why_unusable(backends[0]) or "it has none without a device, or for this op"
+            dispatch.unusable_reason(backends[0]) or "it has none without a device, or for this op"
         )
         raise BackendUnavailable(f"the {only_backend} back end cannot run a benchmark: {reason}")
     machine = info.machine()
@@ -112,9 +115,11 @@ def run(only_op: str | None, only_backend: str | None, as_json: bool, seconds: f
         rows = [_as_json(suite, result) for suite, found in results.items() for result in found]
         print(json.dumps({"machine": machine, "results": rows}, indent=2))
         return 0
-    info.print_facts(machine)
+    info.print_details(machine)
     print("One thread unless stated. Targets are in brackets.")
     for suite, found in results.items():
         print(f"\n{suite.title}\n")
-        print_table(("work", "ours", "peer", "result", "beside the limit"), list(map(_row, found)))
+        print_table(
+            ("work", "ours", "baseline", "result", "against the limit"), list(map(_row, found))
+        )
     return 0

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from npu_ops import dispatch
+from npu_ops._core.op import OPS
+from npu_ops._core.samples import SAMPLES, Sampler
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
 from npu_ops.cli import targets
-from npu_ops.cli.comparisons import CHECKS, Target
+from npu_ops.cli.comparison import Target, compare
 from npu_ops.cli.table import print_table
 from npu_ops.errors import BackendUnavailable
 
@@ -22,20 +23,22 @@ def _variants(target: Target) -> Iterator[tuple[str, AbstractContextManager[None
 
 
 def _outcome(op: str, target: Target) -> str:
-    passed, refusals = 0, []
-    for compare in CHECKS[op]():
+    passed, reasons = 0, []
+    for sample in SAMPLES[op].draw(
+        Sampler(finite=target.is_vendor, long_rows=target.backend != "cpu")
+    ):
         try:
-            compare(target)
+            compare(op, sample, target)
             passed += 1
         except Exception as error:  # one failure must not hide the other rows
             message = " ".join(str(error).split())
-            # Only the dispatcher's refusals are limits. A kernel that does not compile has failed.
+            # Only the dispatcher's reasons are limits. A kernel that does not compile has failed.
             if not isinstance(error, BackendUnavailable) or "back end cannot run" not in message:
                 return f"FAILED: {type(error).__name__}: {message}"
-            refusals.append(message)
+            reasons.append(message)
     if not passed:
-        return f"not run: {refusals[0]}"
-    return f"ok on {passed} cases; {len(refusals)} are outside its limits" if refusals else "ok"
+        return f"not run: {reasons[0]}"
+    return f"ok on {passed} cases; {len(reasons)} are outside its limits" if reasons else "ok"
 
 
 def run(only: str | None) -> int:
@@ -48,7 +51,7 @@ def run(only: str | None) -> int:
         elif device := targets.device_for(name, simulate=only is not None):
             for label, forced in _variants(target := Target(name, device)):
                 with forced:
-                    ops = (op for op in dispatch.OPS if op in backend.kernels)
+                    ops = (op for op in OPS if op in backend.kernels)
                     rows += [(op, label, _outcome(op, target)) for op in ops]
         elif simulator := backend.simulator():
             print(f"The {name} back end has no device; `--backend {name}` uses the {simulator}.")

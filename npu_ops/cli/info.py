@@ -10,6 +10,7 @@ import torch
 
 import npu_ops
 from npu_ops import dispatch
+from npu_ops._core.op import OPS
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
 from npu_ops.cli import targets
@@ -26,7 +27,7 @@ def _cpu_name() -> str:
 
 
 def machine() -> dict[str, str]:
-    facts = {
+    details = {
         "npu_ops": npu_ops.__version__,
         "torch": str(torch.__version__),
         "numpy": numpy.__version__,
@@ -34,18 +35,18 @@ def machine() -> dict[str, str]:
         "cpu": _cpu_name(),
     }
     if extension.unusable() is None:
-        facts["compiler"] = extension.native.compiler.strip()
-        facts["instruction set"] = extension.isa_name()
+        details["compiler"] = extension.native.compiler.strip()
+        details["instruction set"] = extension.isa_name()
     if "cuda" in targets.accelerators():
-        facts["gpu"] = torch.cuda.get_device_name()
+        details["gpu"] = torch.cuda.get_device_name()
     if "npu" in targets.accelerators():
-        facts["npu"] = vars(torch)["npu"].get_device_name()
-        facts["torch_npu"] = sys.modules["torch_npu"].__version__
-    return facts
+        details["npu"] = vars(torch)["npu"].get_device_name()
+        details["torch_npu"] = sys.modules["torch_npu"].__version__
+    return details
 
 
-def print_facts(facts: dict[str, str]) -> None:
-    for name, value in facts.items():
+def print_details(details: dict[str, str]) -> None:
+    for name, value in details.items():
         print(f"{name + ':':<17} {value}")
     print()
 
@@ -59,11 +60,11 @@ def _chosen(op: str, device: str) -> str:
 
 def run() -> int:
     usable = ", ".join(extension.USABLE_ISAS) or "none"
-    print_facts(machine() | {"usable sets": usable, "threads": str(torch.get_num_threads())})
+    print_details(machine() | {"usable sets": usable, "threads": str(torch.get_num_threads())})
 
     backends = []
     for name in dispatch.NAMES:
-        if reason := dispatch.why_unusable(name):
+        if reason := dispatch.unusable_reason(name):
             backends.append((name, "no", reason))
         else:
             backend = BACKENDS[name]
@@ -75,6 +76,6 @@ def run() -> int:
     print_table(("back end", "usable", "why"), backends)
     print()
     devices = "cpu", *targets.accelerators()
-    ops = [(op, *(_chosen(op, each) for each in devices)) for op in dispatch.OPS]
+    ops = [(op, *(_chosen(op, each) for each in devices)) for op in OPS]
     print_table(("op", *(f"back end for {each} tensors" for each in devices)), ops)
     return 0

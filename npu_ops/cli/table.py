@@ -1,3 +1,5 @@
+"""Prints rows as a Markdown table."""
+
 from collections.abc import Sequence
 
 

@@ -7,12 +7,10 @@ from npu_ops.backends import BACKENDS
 
 
 def accelerators() -> list[str]:
-    """The device types that this machine has, beside the CPU."""
-    dispatch.why_unusable("torch_npu")  # imports it, which adds torch.npu
-    modules = {name: getattr(torch, name, None) for name in ("npu", "cuda")}
-    return [
-        name for name, module in modules.items() if module is not None and module.is_available()
-    ]
+    """The back ends' device types that this machine has, other than the CPU."""
+    dispatch.unusable_reason("torch_npu")  # imports it, which adds torch.npu
+    kinds = dict.fromkeys(x.device_type for x in BACKENDS.values() if x.device_type != "cpu")
+    return [x for x in kinds if x and hasattr(torch, x) and getattr(torch, x).is_available()]
 
 
 def device_for(name: str, simulate: bool) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from npu_ops._core import checks
+from npu_ops._core import checks, torch_private
 from npu_ops.backends.ascend.chips import CHIPS
 from npu_ops.compat import torch_npu
 from npu_ops.compat.torch_npu import _chip
@@ -39,7 +39,7 @@ def install(chip: str | None = None) -> AbstractContextManager[object]:
             return undo
         _put_in_place()
         undo.callback(uninstall)
-    undo.callback(_play_again, _chip.current)
+    undo.callback(_restore_chip, _chip.current)
     _chip.current = named
     return undo
 
@@ -50,7 +50,7 @@ def uninstall() -> None:
     _chip.current = None
 
 
-def _play_again(chip: Any) -> None:
+def _restore_chip(chip: Any) -> None:
     if sys.modules.get("torch_npu") is torch_npu:
         _chip.current = chip
 
@@ -74,7 +74,7 @@ def _put_in_place() -> None:
     _installed.callback(vars(torch).pop, "npu", None)
 
     library = torch.library.Library("npu", "FRAGMENT")
-    _installed.callback(library._destroy)
+    _installed.callback(torch_private.destroy_library, library)
     for name in torch_npu.__all__:
         if inspect.isfunction(operator := getattr(torch_npu, name)):
             library.define(_schema(operator))

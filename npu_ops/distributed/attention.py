@@ -1,4 +1,4 @@
-"""Sharded sparse attention."""
+"""Sparse attention over a context whose pages are spread across ranks."""
 
 from typing import Any
 
@@ -8,12 +8,13 @@ from torch.distributed import ProcessGroup
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops._core import op as library
 from npu_ops._core.checks import Integers
-from npu_ops.distributed.ranks import Ranks, facts_of
+from npu_ops._core.op import convert
+from npu_ops._core.outputs import check_output, copy_to_out
+from npu_ops.distributed.ranks import Ranks, batch_arguments
 from npu_ops.distributed.shard import Shard, of_whole_requests
 from npu_ops.layout import from_canonical
-from npu_ops.ops.attention import inputs as sparse_inputs
+from npu_ops.ops.attention.inputs import check_and_convert
 
 
 def sparse_attention(
@@ -42,26 +43,15 @@ def sparse_attention(
 
     Each rank attends to the selected rows that it holds, and sends that output and its lse.
     """
-    ranks = Ranks(group, checks.as_tensor("query", query).device)
-    with ranks.agreeing("sparse_attention") as facts:
-        parts, integers = (
-            (query_rope, key_rope, key_scale, value_scale),
-            (query_lens, key_lens, block_table),
-        )
-        given: Any = sparse_inputs.for_schema(
-            query, key, value, indices, scale, parts, integers, layout, causal, sinks
-        )
-        call = sparse_inputs.check_and_convert(*given)
-        shape, return_lse = (
-            (*query.shape[:-1], value.shape[-1]),
-            checks.as_flag("return_lse", return_lse),
-        )
-        library.check_output(
-            "out", checks.as_optional_tensor("out", out), shape, query.dtype, query
-        )
-        facts |= facts_of(call.batch, query, call.layout)
-        facts |= {"indices' last axis": call.indices.shape[3], "value's last axis": shape[-1]}
-        facts |= {"scale": call.scale, "sinks": sinks}
+    given = dict(locals())
+    ranks = Ranks(given.pop("group"), checks.as_tensor("query", query).device)
+    with ranks.cross_rank_check("sparse_attention") as common:
+        args = convert("sparse_attention", **given)
+        call, shape = check_and_convert(args), (*query.shape[:-1], value.shape[-1])
+        check_output("out", out, shape, query.dtype, query)
+        common |= batch_arguments(call.batch, query, call.layout)
+        common |= {"indices' last axis": call.indices.shape[3], "value's last axis": shape[-1]}
+        common |= {"scale": call.scale, "sinks": sinks}
 
         batch, shard = of_whole_requests(call.batch), Shard(ranks.rank, ranks.count, key.shape[1])
         if ranks.checks_values:
@@ -69,24 +59,11 @@ def sparse_attention(
         positions, end = call.indices, batch.rows(query.device).end[..., None, None]
         seen = (positions >= 0) & (positions < end)
         own = seen & shard.holds(positions)
-        part, lse = npu_ops.sparse_attention(
-            query,
-            key,
-            value,
-            from_canonical(shard.held_before(positions).where(own, -1), call.layout),
-            scale,
-            query_rope=query_rope,
-            key_rope=key_rope,
-            key_scale=key_scale,
-            value_scale=value_scale,
-            query_lens=batch.queries.lens,
-            key_lens=shard.held_before(batch.keys.lengths(query.device)),
-            block_table=call.batch.keys.table,
-            layout=layout,
-            causal=False,
-            return_lse=True,
-            backend=backend,
-        )
+        args.indices = from_canonical(shard.held_before(positions).where(own, -1), call.layout)
+        args.query_lens, args.block_table = batch.queries.lens, call.batch.keys.table
+        args.key_lens = shard.held_before(batch.keys.lengths(query.device))
+        local: Any = vars(args) | {"causal": False, "sinks": None, "return_lse": True, "out": None}
+        part, lse = npu_ops.sparse_attention(**local)
     lses, outs = ranks.gather(lse, part)
     whole = lse = lses.logsumexp(0)
     if sinks is not None:
@@ -100,5 +77,5 @@ def sparse_attention(
     has_keys = seen.any(-1).repeat_interleave(call.query.shape[2] // seen.shape[2], 2)
     undefined = from_canonical(has_keys, call.layout) & (lse == -torch.inf)
     merged.masked_fill_(undefined[..., None], torch.nan)
-    result = library.deliver(merged.to(query.dtype), out)
-    return (result, lse) if return_lse else result
+    result = copy_to_out(merged.to(query.dtype), out)
+    return (result, lse) if args.return_lse else result

@@ -1,4 +1,4 @@
-"""The sharded indexer."""
+"""The indexer over a context whose pages are spread across ranks."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from torch.distributed import ProcessGroup
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops._core import op as library
 from npu_ops._core.checks import Integers
-from npu_ops.distributed.ranks import Ranks, facts_of
+from npu_ops._core.op import convert
+from npu_ops._core.outputs import check_output, copy_to_out
+from npu_ops.distributed.ranks import Ranks, batch_arguments
 from npu_ops.distributed.shard import Shard, of_whole_requests
-from npu_ops.layout import LAYOUTS
-from npu_ops.ops.indexer import inputs as indexer_inputs
+from npu_ops.ops.indexer.inputs import check_and_convert
 
 
 def lightning_indexer(
@@ -41,50 +41,30 @@ def lightning_indexer(
 
     Each rank sends its own best `top_k`, at 8 bytes each.
     """
-    ranks = Ranks(group, checks.as_tensor("query", query).device)
-    with ranks.agreeing("lightning_indexer") as facts:
-        scales, integers = (query_scale, key_scale), (query_lens, key_lens, block_table, key_ranges)
-        given: Any = indexer_inputs.for_schema(
-            query, key, weights, scales, integers, layout, causal, rounding
-        )
-        inputs, row_shape = indexer_inputs.check_and_convert(*given)
-        layout, top_k = checks.as_choice("layout", layout, LAYOUTS), checks.as_count("top_k", top_k)
-        sorted, return_scores = (
-            checks.as_flag("sorted", sorted),
-            checks.as_flag("return_scores", return_scores),
-        )
-        out = checks.as_optional_tensor("out", out)
-        library.check_output("out", out, (*row_shape, top_k), torch.int32, query)
-        facts |= facts_of(inputs.batch, query, layout)
-        facts |= {"top_k": top_k, "sorted": sorted, "rounding": inputs.ascend_rounding}
+    given = dict(locals())
+    ranks = Ranks(given.pop("group"), checks.as_tensor("query", query).device)
+    with ranks.cross_rank_check("lightning_indexer") as common:
+        args = convert("lightning_indexer", **given)
+        inputs, row_shape = check_and_convert(args)
+        check_output("out", out, (*row_shape, args.top_k), torch.int32, query)
+        common |= batch_arguments(inputs.batch, query, args.layout)
+        common |= {"top_k": args.top_k, "sorted": args.sorted, "rounding": args.rounding}
 
         batch, shard = of_whole_requests(inputs.batch), Shard(ranks.rank, ranks.count, key.shape[1])
         if ranks.checks_values:
             batch.check_values()
         ranges = shard.held_before(torch.stack(batch.rows(query.device)[1:], -1))
-        places, scores = npu_ops.lightning_indexer(
-            query,
-            key,
-            weights,
-            query_scale=query_scale,
-            key_scale=key_scale,
-            query_lens=batch.queries.lens,
-            key_lens=shard.held_before(batch.keys.lengths(query.device)),
-            block_table=inputs.batch.keys.table,
-            layout=layout,
-            top_k=top_k,
-            causal=False,
-            key_ranges=ranges[0] if layout == "TND" else ranges,
-            sorted=not query.is_cpu,  # whichever is cheaper
-            rounding=rounding,
-            return_scores=True,
-            backend=backend,
-        )
+        args.query_lens, args.block_table = batch.queries.lens, inputs.batch.keys.table
+        args.key_lens = shard.held_before(batch.keys.lengths(query.device))
+        args.key_ranges = ranges[0] if args.layout == "TND" else ranges
+        local: Any = vars(args) | {"causal": False, "return_scores": True, "out": None}
+        local["sorted"] = not query.is_cpu  # whichever is cheaper
+        places, scores = npu_ops.lightning_indexer(**local)
     positions = shard.in_request(places).where(places >= 0, checks.INT32_MAX)
     candidates = (each.movedim(0, -2).flatten(-2) for each in ranks.gather(positions, scores))
-    indices, scores = _best(*candidates, k=top_k, sorted=sorted)
-    indices = library.deliver(indices, out)
-    return (indices, scores) if return_scores else indices
+    indices, scores = _best(*candidates, k=args.top_k, sorted=args.sorted)
+    indices = copy_to_out(indices, out)
+    return (indices, scores) if args.return_scores else indices
 
 
 def _best(positions: Tensor, scores: Tensor, *, k: int, sorted: bool) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from npu_ops._core import checks
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
 from npu_ops.layout import Batch
 
-Facts = dict[str, object]
+Common = dict[str, object]
 
 
 class Ranks:
@@ -37,42 +37,42 @@ class Ranks:
         if sum(sizes) == 0:
             return [each.expand(self.count, *each.shape) for each in tensors]
         own = torch.cat([*parts, parts[0].new_zeros(-sum(sizes) % 8)])
-        everyones = own.new_empty(self.count, len(own))
-        dist.all_gather(list(everyones), own, self._group)
-        pieces = everyones[:, : sum(sizes)].split(sizes, 1)
+        gathered = own.new_empty(self.count, len(own))
+        dist.all_gather(list(gathered), own, self._group)
+        pieces = gathered[:, : sum(sizes)].split(sizes, 1)
         pairs = zip(pieces, tensors, strict=True)
         return [piece.view(like.dtype).view(self.count, *like.shape) for piece, like in pairs]
 
     @contextmanager
-    def agreeing(self, op: str) -> Iterator[Facts]:
-        """If checks are on, all ranks raise when one does, or when the facts they note differ."""
-        facts: Facts = {"op": op}
+    def cross_rank_check(self, op: str) -> Iterator[Common]:
+        """If checks are on, all ranks raise when one does, or when the common they note differ."""
+        common: Common = {"op": op}
         if not self.checks_values:
-            yield facts
+            yield common
             return
         try:
-            yield facts
+            yield common
         except Exception as error:
             self._compare({"error": (_kind_of(error), str(error))})
             raise
         self._compare(
-            {name: x.tolist() if isinstance(x, Tensor) else x for name, x in facts.items()}
+            {name: x.tolist() if isinstance(x, Tensor) else x for name, x in common.items()}
         )
 
-    def _compare(self, facts: Facts) -> None:
-        digest = hashlib.sha256(repr(facts).encode()).digest()
+    def _compare(self, common: Common) -> None:
+        digest = hashlib.sha256(repr(common).encode()).digest()
         [digests] = self.gather(torch.tensor(list(digest), dtype=torch.uint8, device=self._device))
         if bool((digests == digests[0]).all()):
             return
-        everyones: list[Facts] = [{}] * self.count
-        dist.all_gather_object(everyones, facts, self._group)
-        if "error" in facts:
+        gathered: list[Common] = [{}] * self.count
+        dist.all_gather_object(gathered, common, self._group)
+        if "error" in common:
             return
-        for rank, theirs in enumerate(everyones):
+        for rank, theirs in enumerate(gathered):
             if isinstance(failure := theirs.get("error"), tuple):
                 raise failure[0](f"{failure[1]} (on rank {rank})")
-        for name in everyones[0]:
-            values = [each.get(name) for each in everyones]
+        for name in gathered[0]:
+            values = [each.get(name) for each in gathered]
             if len(set(map(repr, values))) > 1:
                 got = ", ".join(
                     f"{reprlib.repr(x)} on rank {rank}" for rank, x in enumerate(values)
@@ -86,7 +86,7 @@ def _kind_of(error: Exception) -> type[Exception]:
     )
 
 
-def facts_of(batch: Batch, query: Tensor, layout: str) -> Facts:
+def batch_arguments(batch: Batch, query: Tensor, layout: str) -> Common:
     return {
         "query": (list(query.shape), query.dtype),
         "layout": layout,

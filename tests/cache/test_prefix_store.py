@@ -187,6 +187,7 @@ def test_failures_leave_the_cache_unchanged(tmp_path):
         put(gone, A)
 
 
+@pytest.mark.full
 def test_two_processes_put_restore_and_evict_at_once(tmp_path):
     program = """if True:
         import random, sys, torch, npu_ops

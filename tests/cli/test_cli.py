@@ -12,6 +12,8 @@ from npu_ops.bench import SUITES
 from npu_ops.bench.results import Figure, Result
 from npu_ops.cli import check, main
 
+KERNELS = BACKENDS["cpu"].kernels
+
 
 def test_info_as_a_module():
     command = [sys.executable, "-m", "npu_ops", "info"]
@@ -20,16 +22,16 @@ def test_info_as_a_module():
         assert fact in output
 
 
-def test_every_op_has_a_check_and_a_benchmark():
-    assert set(check.CHECKS) == set(SUITES) - {"distributed", "patch"} == set(dispatch.OPS)
+def test_every_cpp_kernel_has_a_benchmark():
+    assert set(SUITES) - {"distributed", "patch"} == set(KERNELS)
 
 
 def test_check_passes_on_every_instruction_set(capsys):
     assert main(["check", "--backend", "cpu"]) == 0
-    assert f"{len(dispatch.OPS) * len(USABLE_ISAS)} ok, 0 failed" in capsys.readouterr().out
+    assert f"{len(KERNELS) * len(USABLE_ISAS)} ok, 0 failed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("op", dispatch.OPS)
+@pytest.mark.parametrize("op", KERNELS)
 def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys, op):
     kernels = BACKENDS["reference"].kernels
     name = "lightning_indexer_scores" if "lightning" in op else op
@@ -37,7 +39,7 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
 
     def run_backwards(call):
         real.run(call)
-        fields = "out", "scales", "indices", "scores", "cache", "rows"
+        fields = "out", "query_out", "scales", "indices", "scores", "cache", "rows"
         outputs = (getattr(call, field, None) for field in fields)
         result = next(each for each in outputs if each is not None)
         if isinstance(result, tuple):
@@ -45,7 +47,7 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
         result.copy_(-result.double().flip(-1))
 
     monkeypatch.setitem(kernels, name, real._replace(run=run_backwards))
-    monkeypatch.setattr(dispatch, "OPS", [op])
+    monkeypatch.setattr(check, "OPS", [op])
     assert main(["check", "--backend", "cpu"]) == 1
     rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith(f"| {op} ")]
     assert len(rows) == len(USABLE_ISAS)

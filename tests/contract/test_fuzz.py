@@ -2,7 +2,11 @@
 
 from collections import Counter
 
+import pytest
+
 from fuzz import loader, ops
+
+pytestmark = pytest.mark.full
 
 
 def test_damaged_calls():

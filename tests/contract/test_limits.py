@@ -23,6 +23,7 @@ def long_request(keys):
     }
 
 
+@pytest.mark.full
 def test_16m_keys_and_k_of_16384(backend):
     indices = lightning_indexer(**long_request(1 << 24), top_k=16384, sorted=False)
     assert indices.flatten().tolist() == list(range((1 << 23) - 8192, (1 << 23) + 8192))

@@ -1,15 +1,12 @@
-"""The ops as citizens of torch: opcheck, compile, autograd, modes and other devices."""
+"""The indexer under torch's compilers and modes, and repeated calls under its tools."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_ops
-from npu_ops import dispatch, testing
-from npu_ops.ops.indexer.calls import IndexerCall, TopkCall
-from npu_ops.ops.indexer.inputs import check_and_convert
-
-from support.inputs.indexer import LAYOUTS, random_requests, stored
+from npu_ops import testing
+from npu_ops._core import op as registration
 
 OPS = torch.ops.npu_ops
 
@@ -20,30 +17,6 @@ def inputs(key_lens=(40, 9), **options):
 
 def decode_inputs(key_lens=(40, 9)):
     return testing.decode_inputs(inputs(key_lens, layout="TND"))
-
-
-def registered_calls():
-    indices, scores = torch.zeros(2, 2, 1, 6).int(), torch.zeros(2, 2, 1, 6)
-    selecting = inputs() | {"top_k": 6, "return_scores": True}
-    decoding = decode_inputs() | {"selected_count": 6}
-    return {
-        "lightning_indexer": selecting,
-        "lightning_indexer_into": selecting | {"out": indices, "out_scores": scores},
-        "lightning_indexer_scores": inputs(dtype=torch.bfloat16, layout="BNSD"),
-        "lightning_indexer_scores_into": inputs() | {"out": torch.zeros(2, 2, 1, 40)},
-        "lightning_indexer_decode": decoding,
-        "lightning_indexer_decode_into": decoding | {"topk_res": torch.zeros(4, 1, 6).int()},
-        "topk": {"scores": torch.randn(3, 50), "k": 6, "lengths": torch.tensor([50, 2, 0])},
-    }
-
-
-@pytest.mark.parametrize("name", registered_calls())
-@pytest.mark.parametrize("forced", ["cpu", "reference"])
-def test_opcheck(name, forced):
-    op, arguments = getattr(OPS, name).default, registered_calls()[name] | {"backend": forced}
-    required = [each.name for each in op._schema.arguments if not each.has_default_value()]
-    positional = tuple(arguments.pop(each) for each in required)
-    assert set(torch.library.opcheck(op, positional, arguments).values()) == {"SUCCESS"}
 
 
 def every_op(given, decoding, outs):
@@ -67,6 +40,7 @@ def run_every_op(function, keys):
 
 
 @pytest.mark.parametrize(("compiler", "dynamic"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.full
 def test_compiles_to_one_graph(compiler, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(every_op, fullgraph=True, backend=compiler, dynamic=dynamic)
@@ -83,18 +57,6 @@ def test_modes_change_nothing(backend, mode):
     expected = run_every_op(every_op, 40)
     with mode():
         actual = run_every_op(every_op, 40)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def test_torch_defaults_change_nothing(backend):
-    given = inputs()
-    expected = npu_ops.lightning_indexer(**given, return_scores=True)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.device("meta"):
-            actual = npu_ops.lightning_indexer(**given, return_scores=True)
-    finally:
-        torch.set_default_dtype(torch.float32)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
@@ -117,28 +79,19 @@ def test_meta_tensors_give_shapes_and_are_checked():
         npu_ops.lightning_indexer(**given | {"weights": given["weights"][:1]})
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("page_size", [None, 8])
-def test_on_a_device_the_reference_never_reads_a_value(monkeypatch, layout, page_size):
-    # Reading a meta tensor raises, where a real device would synchronise.
-    requests = random_requests([40, 9], [2, 1])
-    for request in requests:
-        request.ranges = torch.zeros(len(request.query), 2)
-    given = stored(requests, layout, page_size)
-    names = "query key weights query_scale key_scale query_lens key_lens block_table key_ranges"
-    tensors = [given[name].to("meta") if name in given else None for name in names.split()]
-    canonical, rows = check_and_convert(*tensors, layout, True, "ascend")
-    scores = torch.empty(*rows, 6, device="meta")
-    calls = {
-        "lightning_indexer": IndexerCall(canonical, scores.int(), scores, True),
-        "topk": TopkCall(scores.view(-1, 6)[:2], tensors[6], scores.view(-1, 6)[:2].int(), False),
-    }
-    for op, call in calls.items():
+def test_on_a_device_values_are_read_only_when_checks_are_on(monkeypatch):
+    monkeypatch.setattr(registration, "skip_kernel", registration.run_kernel)
+    given = inputs(device="meta")
+    calls = (
+        lambda: npu_ops.lightning_indexer(**given),
+        lambda: npu_ops.topk(given["weights"][:, 0], 1, given["key_lens"]),
+    )
+    for call in calls:
         monkeypatch.setenv("NPU_OPS_CHECK", "0")
-        dispatch.run(op, call, None)
+        assert call().is_meta
         monkeypatch.setenv("NPU_OPS_CHECK", "1")
         with pytest.raises(RuntimeError, match="meta tensor"):
-            dispatch.run(op, call, None)
+            call()
 
 
 class TestRepeatedCallsStayVisible:

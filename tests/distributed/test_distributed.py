@@ -14,8 +14,10 @@ import torch.distributed as dist
 import npu_ops
 from npu_ops import ParametersInvalid, distributed, testing
 
-from support.inputs import attention as sparse_problems
-from support.inputs import indexer as problems
+from support.inputs import attention as attention_inputs
+from support.inputs import indexer as indexer_inputs
+
+pytestmark = pytest.mark.full
 
 
 def serve(rank, count, store, pipe):
@@ -84,8 +86,8 @@ def selects_as_one_device(rank, count, seed):
     key_lens, query_lens = (
         [pick.choice(x) for _ in range(size)] for x in ([0, 3, 70, 200], [0, 1, 4])
     )
-    dtype, rounding = pick.choice(problems.KINDS)
-    requests = problems.random_requests(
+    dtype, rounding = pick.choice(indexer_inputs.KINDS)
+    requests = indexer_inputs.random_requests(
         key_lens, query_lens, pick.choice([1, 4]), 8, dtype, seed=seed
     )
     kind, with_ranges = pick.choice(["distinct", "tied", "special"]), pick.random() < 0.3
@@ -97,8 +99,8 @@ def selects_as_one_device(rank, count, seed):
             each.key_scale = choices[torch.randint(5, each.key_scale.shape)]
         if with_ranges:
             each.ranges = torch.randint(0, 120, (len(each.query), 2))
-    given = problems.stored(
-        requests, pick.choice(problems.LAYOUTS), pick.choice([1, 5, 16]), pick.randint(0, 1)
+    given = indexer_inputs.stored(
+        requests, pick.choice(indexer_inputs.LAYOUTS), pick.choice([1, 5, 16]), pick.randint(0, 1)
     )
     given |= {"top_k": pick.choice([0, 1, 16, 150]), "rounding": rounding, "return_scores": True}
     given |= {"causal": pick.random() < 0.7, "sorted": pick.random() < 0.7}
@@ -117,20 +119,20 @@ def attends_as_the_oracle(rank, count, seed):
     pick = random.Random(seed)
     torch.manual_seed(seed)
     shape = {
-        "dtype": pick.choice(sparse_problems.FLOATS),
+        "dtype": pick.choice(attention_inputs.FLOATS),
         "cache_dtype": pick.choice([None, torch.int8]),
     }
     shape |= {"kv_heads": pick.choice([1, 3]), "heads": 3, "rope": pick.choice([0, 8])}
     shape |= {"value_width": pick.choice([None, 7]), "k": pick.choice([0, 2, 40])}
     requests = [
-        sparse_problems.random_request(pick.choice([0, 3, 90]), pick.choice([0, 1, 3]), **shape)
+        attention_inputs.random_request(pick.choice([0, 3, 90]), pick.choice([0, 1, 3]), **shape)
         for _ in range(pick.randint(1, 3))
     ]
-    given = sparse_problems.stored(
-        requests, pick.choice(problems.LAYOUTS), pick.choice([1, 16]), pick.randint(0, 1)
+    given = attention_inputs.stored(
+        requests, pick.choice(indexer_inputs.LAYOUTS), pick.choice([1, 16]), pick.randint(0, 1)
     )
     options = {"causal": pick.random() < 0.7, "sinks": pick.choice([None, torch.randn(3)])}
-    sparse_problems.assert_attends_as_oracle(
+    attention_inputs.assert_attends_as_oracle(
         requests, share(given, rank, count), 0.2, op=distributed.sparse_attention, **options
     )
 
@@ -202,9 +204,11 @@ def test_one_ranks_fault_raises_on_all(world, message):
 
 def refuse_bad_attention(rank, count):
     torch.manual_seed(0)
-    request = sparse_problems.random_request(20, 1)
-    given = share(sparse_problems.stored([request], page_size=4), rank, count) | {"scale": 1.0}
-    beyond = sparse_problems.stored([replace(request, indices=request.indices * 0 + 20)])["indices"]
+    request = attention_inputs.random_request(20, 1)
+    given = share(attention_inputs.stored([request], page_size=4), rank, count) | {"scale": 1.0}
+    beyond = attention_inputs.stored([replace(request, indices=request.indices * 0 + 20)])[
+        "indices"
+    ]
     with pytest.raises(ParametersInvalid, match=r"indices\[.*got 20"):
         distributed.sparse_attention(**given | {"indices": beyond})
     with pytest.raises(ParametersInvalid, match="op: expected the same"):

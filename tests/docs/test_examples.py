@@ -10,6 +10,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+pytestmark = pytest.mark.full
+
 ROOT = Path(__file__).parents[2]
 TEXT = "".join(f"Line {number} is naïve.\n" for number in range(30))
 

@@ -7,10 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import npu_ops
+from npu_ops._core.op import OPS
+from npu_ops._core.samples import SAMPLES, Sampler
 from npu_ops.backends.cpu.extension import USABLE_ISAS, forced_isa
 
-from fuzz.calls import FAMILIES
-from support.inputs import indexer as problems
+from support.inputs import indexer as indexer_inputs
 
 INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 2, 15, 16, 17, 257, 2**31, 2**32 + 1, 2**63 - 1]
 REALS = [math.nan, math.inf, -math.inf, -0.0, -1.0, 1e-45, 1e-320, 3e38, 1e300]
@@ -49,7 +50,7 @@ def damaged_tensor(tensor, pick):
             lambda: with_wild_entries(tensor, pick),
             lambda: with_wild_entries(tensor, pick),
             lambda: (
-                problems.scattered(tensor, pick)
+                indexer_inputs.scattered(tensor, pick)
                 if tensor.dtype.is_signed and tensor.dtype != torch.int16
                 else tensor
             ),
@@ -77,13 +78,16 @@ def damaged(value, pick):
         return not value
     if isinstance(value, int | float):
         return pick.choice(INTEGERS if isinstance(value, int) else REALS)
-    return pick.choice([*problems.LAYOUTS, None, *DTYPES[:3]])
+    return pick.choice([*indexer_inputs.LAYOUTS, None, *DTYPES[:3]])
 
 
 def make(seed):
     pick = random.Random(seed)
     torch.manual_seed(seed)
-    op, given = pick.choice(FAMILIES)(pick)
+    op, draw, _ = SAMPLES[pick.choice(list(SAMPLES))]
+    given = pick.choice(list(draw(Sampler(seed))))
+    if OPS[op.__name__].out.tensors in (("out",), ("codes", "scales")) and pick.random() < 0.3:
+        given["out"] = op(**given, backend="reference")
     for _ in range(pick.choice([0, 1, 1, 1, 2, 3])):
         name, tensors = (
             pick.choice(list(given)),

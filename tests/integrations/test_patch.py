@@ -38,8 +38,8 @@ def selections(monkeypatch):
     "padding", [[], [0, 1, 2], [21, 22], [0, 5, 6, 20], list(range(23))], ids=str
 )
 @pytest.mark.parametrize("use_cache", [True, False])
-@pytest.mark.parametrize("path", ["reference", USABLE_ISAS[0]], indirect=True)
-def test_logits_are_the_stock_models(path, family, padding, use_cache):
+@pytest.mark.parametrize("backend_on_best_isa", ["reference", USABLE_ISAS[0]], indirect=True)
+def test_logits_are_the_stock_models(backend_on_best_isa, family, padding, use_cache):
     mask = torch.ones_like(PROMPTS)
     mask[1, padding] = 0
     expected, actual = (x(PROMPTS, mask, use_cache=use_cache) for x in pair(family))

@@ -221,6 +221,7 @@ def test_each_layers_pages_are_on_its_device():
         patch(stock_model())(PROMPTS, cache=LatentCache(model))
 
 
+@pytest.mark.full
 def test_a_compiled_wrapper():
     model = torch.compile(stock_model(num_hidden_layers=1), backend="eager")
     expected = model(PROMPTS).logits

@@ -6,6 +6,7 @@ ARCH := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine)))
 FLAGS := $(shell cat $(CSRC)/flags.txt) -I$(CSRC) -Wall -Wextra -Werror -MMD $(EXTRA)
 
 KERNELS := $(wildcard $(addprefix $(CSRC)/,core/*.cpp isa/*.cpp isa/$(ARCH)/*.cpp ops/*.cpp ops/*/*.cpp))
+KERNELS := $(filter-out %/bindings.cpp,$(KERNELS))
 OBJECTS := $(KERNELS:$(CSRC)/%.cpp=$(OUT)/%.o) $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
 OWN_FLAGS = $(shell sed -n '1s|^// flags:||p' $<)
 

@@ -7,15 +7,15 @@
 namespace selftest {
 namespace {
 
-using npu_ops::Codec;
+using npu_ops::FormatId;
 
 // One side of a cache: its pages, and what they decode to.
 class Side {
  public:
   Side(const Kernels& kernels, const Kernels& portable, int64_t pages, int64_t page_size,
        int64_t heads, int64_t width, Random& random)
-      : codec(random.pick({Codec::kFloat32, Codec::kFloat16, Codec::kBFloat16, Codec::kInt8,
-                           Codec::kTq3, Codec::kTq4})),
+      : codec(random.pick({FormatId::kFloat32, FormatId::kFloat16, FormatId::kBFloat16,
+                           FormatId::kInt8Affine, FormatId::kTq3, FormatId::kTq4})),
         source_(dtype_of(codec), {pages * page_size, heads, width}, random,
                 is_plain() ? Owned::kContiguous : Owned::kSomeGaps),
         decoded_(DType::kFloat32, {pages * page_size, heads, width}, random, Owned::kContiguous) {
@@ -44,15 +44,15 @@ class Side {
     return *reinterpret_cast<const float*>(decoded_.at(slot, head, channel));
   }
 
-  const Codec codec;
+  const FormatId codec;
   Tensor stored;
 
  private:
-  static DType dtype_of(Codec codec) {
-    if (codec == Codec::kFloat16) return DType::kFloat16;
-    return codec == Codec::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
+  static DType dtype_of(FormatId codec) {
+    if (codec == FormatId::kFloat16) return DType::kFloat16;
+    return codec == FormatId::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
   }
-  bool is_plain() const { return codec < Codec::kInt8; }
+  bool is_plain() const { return codec < FormatId::kInt8Affine; }
 
   Owned source_, decoded_;
   std::vector<char> encoded_;

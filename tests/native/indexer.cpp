@@ -42,7 +42,8 @@ struct Problem {
   npu_ops::IndexerCall call() const {
     const npu_ops::BatchLayout layout{
         requests, {query_lens, {}}, {key_lens, table}, causal, ranged ? Tensor(ranges) : Tensor{}};
-    return {layout, query, weights, query_scale, key, key_scale, ascend};
+    return {layout, query,     weights, query_scale,
+            key,    key_scale, ascend,  npu_ops::format_of(key.dtype)};
   }
 
   std::pair<int64_t, int64_t> visible(int64_t request, int64_t token) const {
@@ -167,7 +168,8 @@ void check_float_codes(const Kernels& kernels, bool flushes_bfloat16) {
         }
       }
       std::vector<float> scores(2 * codes);
-      const npu_ops::IndexerCall call{{1, {}, {}, false, {}}, query, {}, {}, key, {}, false};
+      const npu_ops::IndexerCall call{{1, {}, {}, false, {}},       query, {}, {}, key, {}, false,
+                                      npu_ops::format_of(key.dtype)};
       indexer_scores(kernels, call, codes, scores.data(), 1);
       for (int64_t j = 0; j < codes; ++j) {
         double value = key.value(0, j, 0, channel);

@@ -12,15 +12,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 NAMES = ["triton"] if importlib.util.find_spec("triton") else []
-MOST_INTERPRETED_PROGRAMS, INTERPRETED_SEEDS = 100, 8
-
-
-def is_wanted(item):
-    """The interpreter is slow, so it gets the first seeds of each property test."""
-    given = getattr(getattr(item, "callspec", None), "params", {})
-    if HAS_GPU or "triton" not in (given.get("backend"), given.get("path")):
-        return True
-    return given.get("seed", 0) < INTERPRETED_SEEDS and given.get("threads", 1) == 1
+MOST_INTERPRETED_PROGRAMS = 100
 
 
 def use(monkeypatch, may_refuse=False):
@@ -28,19 +20,18 @@ def use(monkeypatch, may_refuse=False):
     from npu_ops import dispatch
     from npu_ops.backends import BACKENDS
 
-    real_why_not, backend = dispatch.why_not, BACKENDS["triton"]
+    real_reason, backend = dispatch.unsupported_reason, BACKENDS["triton"]
 
-    def why_not(name, *rest):
-        if (reason := real_why_not(name, *rest)) and name == "triton":
+    def unsupported_reason(name, *rest):
+        if (reason := real_reason(name, *rest)) and name == "triton":
             (pytest.skip if may_refuse else pytest.fail)(f"triton refuses: {reason}")
         return reason
 
-    monkeypatch.setattr(dispatch, "why_not", why_not)
+    monkeypatch.setattr(dispatch, "unsupported_reason", unsupported_reason)
     if HAS_GPU:
-        kernels = {op: x._replace(run=mirrored(x.run)) for op, x in backend.kernels.items()}
-        monkeypatch.setitem(
-            BACKENDS, "triton", backend._replace(kernels=kernels, simulator=lambda: "GPU")
-        )
+        for op, kernel in backend.kernels.items():
+            monkeypatch.setitem(backend.kernels, op, kernel._replace(run=mirrored(kernel.run)))
+        monkeypatch.setitem(BACKENDS, "triton", backend._replace(simulator=lambda: "GPU"))
     else:
         _limit_the_interpreter(monkeypatch)
 

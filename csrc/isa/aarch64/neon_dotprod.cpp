@@ -25,6 +25,7 @@ struct Int8Dot : PlainDot<U32> {
 
 }  // namespace
 
-extern const Kernels kNeonDotprod = make_kernels(make_scorer<KeyTile<StoredFormat<Int8Dot, 1>>>());
+extern constexpr Kernels kNeonDotprod =
+    make_kernels(make_scorer<KeyTile<StoredFormat<Int8Dot, 1>>>());
 
 }  // namespace npu_ops

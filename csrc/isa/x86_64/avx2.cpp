@@ -10,7 +10,7 @@ constexpr Scorer kWideInt8 = make_scorer<KeyTile<WinogradFormat>>();
 
 }  // namespace
 
-extern const Kernels kAvx2 =
+extern constexpr Kernels kAvx2 =
     make_kernels(make_scorer<PairedKeyTile>(PairedKeyTile::kWidest, &kWideInt8));
 
 }  // namespace npu_ops

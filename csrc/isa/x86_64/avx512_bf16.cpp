@@ -56,7 +56,7 @@ struct BFloat16Words {
 };
 
 struct BFloat16Writer {
-  static constexpr Codec kCodec = Codec::kBFloat16;
+  static constexpr FormatId kFormat = FormatId::kBFloat16;
   static constexpr int kBlockWords = kBlockChannels / 2;
 
   static NPU_OPS_INLINE void write(const F32* block, float* out) {
@@ -81,7 +81,7 @@ constexpr PairKernels kPairs{stage<BFloat16Writer>, pair_rows, attend_wide<BFloa
 
 }  // namespace
 
-extern const Kernels kAvx512Bf16 =
+extern constexpr Kernels kAvx512Bf16 =
     make_kernels<Float8AsBFloat16Format, StoredFormat<BFloat16Dot, 2>>(
         make_scorer<KeyTile<VnniFormat>>(), &kPairs);
 

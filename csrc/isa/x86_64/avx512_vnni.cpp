@@ -5,6 +5,6 @@
 
 namespace npu_ops {
 
-extern const Kernels kAvx512Vnni = make_kernels(make_scorer<KeyTile<VnniFormat>>());
+extern constexpr Kernels kAvx512Vnni = make_kernels(make_scorer<KeyTile<VnniFormat>>());
 
 }  // namespace npu_ops

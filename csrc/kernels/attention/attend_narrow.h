@@ -151,16 +151,16 @@ template <int Rows>
 void attend_rows(const Panel& panel, TileSpan span, const TileRows& keys, const TileRows& values) {
   alignas(64) float weights[kTileKeys * Rows];
   const int64_t vectors = ceil_div(span.count * Rows, kLanes);
-  with_reader<Int8CodeReader>(keys.format.codec, [&](auto reader) {
+  with_reader<Int8CodeReader>(keys.format.id, [&](auto reader) {
     dot_rows<decltype(reader), Rows>(panel, keys, span.count, weights);
   });
-  if (keys.format.codec == Codec::kInt8)
+  if (keys.format.id == FormatId::kInt8Affine)
     Int8Factors<Rows>(keys).apply_to_logits(panel, weights, vectors);
 
   Carry carry{weigh<kLanes / Rows>(panel, 0, span, weights, vectors, kLanes), {}};
-  if (values.format.codec == Codec::kInt8)
+  if (values.format.id == FormatId::kInt8Affine)
     carry.shift = Int8Factors<Rows>(values).apply_to_weights(weights, vectors);
-  with_reader<Int8CodeReader>(values.format.codec, [&](auto reader) {
+  with_reader<Int8CodeReader>(values.format.id, [&](auto reader) {
     add_rows<decltype(reader), Rows>(panel, values, span.count, weights, carry);
   });
 }

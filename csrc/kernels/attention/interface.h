@@ -4,13 +4,9 @@
 #include <cstdint>
 
 #include "core/numbers.h"
-#include "core/tensor.h"
+#include "formats/key_formats.h"
 
 namespace npu_ops {
-
-// How one head's key or value is stored. docs/kv-cache.md has the layouts.
-// The last two are bare codes, whose scales lie elsewhere.
-enum class Codec { kFloat32, kFloat16, kBFloat16, kInt8, kTq3, kTq4, kInt8Codes, kFloat8Codes };
 
 // TQ's block. In fp32, every row is padded with zeros to a whole number of these.
 constexpr int kBlockChannels = 32;
@@ -22,23 +18,11 @@ constexpr int kNarrowPanel = 4;
 static constexpr int64_t padded_width(int64_t width) {
   return ceil_div(width, kBlockChannels) * kBlockChannels;
 }
-static constexpr bool is_rotated(Codec codec) {
-  return codec == Codec::kTq3 || codec == Codec::kTq4;
+static constexpr bool is_rotated(FormatId id) {
+  return id == FormatId::kTq3 || id == FormatId::kTq4;
 }
 
 static inline void prefetch_to_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
-
-struct RowFormat {
-  Codec codec;
-  int64_t width;
-};
-
-static constexpr int64_t row_bytes(RowFormat format) {
-  if (format.codec >= Codec::kInt8Codes) return format.width;
-  if (format.codec == Codec::kInt8) return format.width + 8;
-  if (!is_rotated(format.codec)) return format.width * (format.codec == Codec::kFloat32 ? 4 : 2);
-  return ceil_div(format.width, kBlockChannels) * (format.codec == Codec::kTq3 ? 14 : 18);
-}
 
 // Row i starts at starts[i] + offset. All kTileKeys of them are safe to read.
 struct TileRows {

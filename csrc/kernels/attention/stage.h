@@ -7,7 +7,7 @@ namespace npu_ops {
 namespace {
 
 struct Float32Writer {
-  static constexpr Codec kCodec = Codec::kFloat32;
+  static constexpr FormatId kFormat = FormatId::kFloat32;
   static constexpr int kBlockWords = kBlockChannels;
 
   static NPU_OPS_INLINE void write(const F32* block, float* out) {
@@ -36,7 +36,7 @@ void stage_with(const TileRows& tile, int64_t count, float* out, int64_t stride)
   const int64_t width = tile.format.width;
   const int64_t blocks = ceil_div(width, kBlockChannels);
   const int64_t whole_blocks = Reader::kItemBytes ? width / kBlockChannels : blocks;
-  const bool as_stored = tile.format.codec == Writer::kCodec;
+  const bool as_stored = tile.format.id == Writer::kFormat;
   for (int64_t i = 0; i < ceil_div(count, 16) * 16; ++i, out += stride) {
     const char* const row = tile.starts[i] + tile.offset;
 
@@ -62,11 +62,11 @@ void stage_with(const TileRows& tile, int64_t count, float* out, int64_t stride)
 
 template <class Writer>
 void stage(const TileRows& tile, int64_t count, float* out, int64_t stride) {
-  if (tile.format.codec == Codec::kInt8Codes)
+  if (tile.format.id == FormatId::kInt8)
     return stage_with<Int8CodeReader, Writer, true>(tile, count, out, stride);
-  if (tile.format.codec == Codec::kFloat8Codes)
+  if (tile.format.id == FormatId::kFloat8)
     return stage_with<Float8CodeReader, Writer, true>(tile, count, out, stride);
-  with_reader(tile.format.codec, [&](auto reader) {
+  with_reader(tile.format.id, [&](auto reader) {
     stage_with<decltype(reader), Writer, false>(tile, count, out, stride);
   });
 }

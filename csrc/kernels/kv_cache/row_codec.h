@@ -52,8 +52,8 @@ void decode_int8(const char* row, int64_t width, float* out) {
 
 bool encode_rows(RowFormat format, float* values, int64_t count, char* out) {
   const int64_t padded = padded_width(format.width), blocks = count * padded / kBlockChannels;
-  if (format.codec == Codec::kTq3) return TurboQuant<3>::encode(values, blocks, out);
-  if (format.codec == Codec::kTq4) return TurboQuant<4>::encode(values, blocks, out);
+  if (format.id == FormatId::kTq3) return TurboQuant<3>::encode(values, blocks, out);
+  if (format.id == FormatId::kTq4) return TurboQuant<4>::encode(values, blocks, out);
   for (int64_t row = 0; row < count; ++row) {
     if (!encode_int8(values + row * padded, format.width, out + row * row_bytes(format)))
       return false;
@@ -63,8 +63,8 @@ bool encode_rows(RowFormat format, float* values, int64_t count, char* out) {
 
 void decode_cached_row(RowFormat format, const char* row, float* out) {
   const int64_t blocks = ceil_div(format.width, kBlockChannels);
-  if (format.codec == Codec::kTq3) return TurboQuant<3>::decode(row, blocks, out);
-  if (format.codec == Codec::kTq4) return TurboQuant<4>::decode(row, blocks, out);
+  if (format.id == FormatId::kTq3) return TurboQuant<3>::decode(row, blocks, out);
+  if (format.id == FormatId::kTq4) return TurboQuant<4>::decode(row, blocks, out);
   decode_int8(row, format.width, out);
 }
 

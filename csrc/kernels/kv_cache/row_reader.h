@@ -81,17 +81,17 @@ struct TqReader {
 
 // For any codec but bare codes.
 template <class Int8 = Int8Reader, class Visit>
-NPU_OPS_INLINE void with_reader(Codec codec, Visit visit) {
+NPU_OPS_INLINE void with_reader(FormatId codec, Visit visit) {
   switch (codec) {
-    case Codec::kFloat32:
+    case FormatId::kFloat32:
       return visit(PlainReader<4, load_floats>{});
-    case Codec::kFloat16:
+    case FormatId::kFloat16:
       return visit(PlainReader<2, load_halves>{});
-    case Codec::kBFloat16:
+    case FormatId::kBFloat16:
       return visit(PlainReader<2, load_bfloats>{});
-    case Codec::kInt8:
+    case FormatId::kInt8Affine:
       return visit(Int8{});
-    case Codec::kTq3:
+    case FormatId::kTq3:
       return visit(TqReader<3>{});
     default:
       return visit(TqReader<4>{});

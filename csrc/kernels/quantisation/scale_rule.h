@@ -16,7 +16,7 @@ NPU_OPS_INLINE F32 up_to_power_of_two(F32 size) {
 }
 
 NPU_OPS_INLINE Scaling by_ascend_rule(const ScaleRule& rule, F32 peak, I32 finite) {
-  F32 fitting = larger(peak, splat(rule.least_peak)) / rule.largest_code;
+  F32 fitting = larger(peak, splat(rule.min_amax)) / rule.largest_code;
   if (rule.power_of_two) fitting = up_to_power_of_two(fitting);
   const F32 scale = fitting < rule.ceiling ? fitting : splat(rule.ceiling);
   return {scale, splat(1.0f), scale > 0.0f ? scale : splat(1.0f), finite & (scale == fitting)};

@@ -37,8 +37,8 @@ class Attention {
   Attention(const Kernels& kernels, const AttendCall& call)
       : kernels_(kernels),
         call_(call),
-        key_format_{call.key_codec, call.query.shape[2]},
-        value_format_{call.value_codec, call.query.shape[2]},
+        key_format_{call.key_format, call.query.shape[2]},
+        value_format_{call.value_format, call.query.shape[2]},
         width_(padded_width(call.query.shape[2])),
         heads_(call.keys.shape[2]),
         group_(call.query.shape[1] / heads_),

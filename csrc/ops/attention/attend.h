@@ -9,7 +9,7 @@ namespace npu_ops {
 struct AttendCall {
   Tensor query;         // [queries, query heads, width]: those of the last tokens
   Tensor keys, values;  // [pages, page size, KV heads, a contiguous row]
-  Codec key_codec, value_codec;
+  FormatId key_format, value_format;
   Tensor block_table;  // [entries]
   Tensor length;       // [1]
   float scale;

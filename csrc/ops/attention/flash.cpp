@@ -13,8 +13,8 @@ constexpr int64_t kMostNarrowRows = 2 * kNarrowPanel;
 int64_t stride_for(int64_t words) { return words | 16; }
 
 bool narrow_panels_read(RowFormat format) {
-  return is_rotated(format.codec) ||
-         (format.codec < Codec::kInt8Codes && format.width % kBlockChannels == 0);
+  return is_rotated(format.id) ||
+         (format.id < FormatId::kInt8 && format.width % kBlockChannels == 0);
 }
 
 int64_t lines_of(const TileRows& rows) { return kTileKeys * (row_bytes(rows.format) / 64 + 3); }
@@ -42,7 +42,7 @@ int64_t list_upcoming(const Tile& tile, Scratch<const char*>& room) {
 TileRows as_rows(const float* staged, int64_t stride, int64_t width, const char** starts) {
   for (int i = 0; i < kTileKeys; ++i)
     starts[i] = reinterpret_cast<const char*>(staged + i * stride);
-  return {{Codec::kFloat32, width}, starts, 0, starts};
+  return {{FormatId::kFloat32, width}, starts, 0, starts};
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ void QueryBlock::load_panel(const Panel& panel, int64_t first_row, Stage& stage,
       const int64_t end = load(first_row + row, query);
       for (int64_t i = row; i < greater(panel.rows, lanes); i += panel.rows) panel.ends[i] = end;
       least_end_ = lesser(least_end_, end);
-      if (is_rotated(form_.keys.codec)) kernels_->rotate(query, width, false);
+      if (is_rotated(form_.keys.id)) kernels_->rotate(query, width, false);
       if (pairs_) kernels_->narrow(query, width, DType::kBFloat16, reinterpret_cast<char*>(query));
     }
     if (!narrow_)

@@ -16,7 +16,7 @@ void Partial::finish(const Kernels& kernels, bool has_keys, RowFormat values, DT
   const int64_t width = padded_width(values.width);
   const float share = has_keys ? 1 / total : 0;
   for (int64_t i = 0; i < width; ++i) sums[i] *= share;
-  if (is_rotated(values.codec)) kernels.attention.rotate(sums, width, true);
+  if (is_rotated(values.id)) kernels.attention.rotate(sums, width, true);
   kernels.attention.narrow(sums, values.width, dtype, out);
 }
 

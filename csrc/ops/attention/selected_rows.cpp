@@ -1,16 +1,6 @@
 #include "ops/attention/selected_rows.h"
 
 namespace npu_ops {
-namespace {
-
-Codec codec_of(DType dtype) {
-  if (dtype == DType::kInt8) return Codec::kInt8Codes;
-  if (dtype == DType::kFloat8) return Codec::kFloat8Codes;
-  if (dtype == DType::kBFloat16) return Codec::kBFloat16;
-  return dtype == DType::kFloat16 ? Codec::kFloat16 : Codec::kFloat32;
-}
-
-}  // namespace
 
 SelectedRows::SelectedRows(const Kernels& kernels, const Tensor& values, const Tensor& scales)
     : kernels_(kernels),
@@ -19,7 +9,7 @@ SelectedRows::SelectedRows(const Kernels& kernels, const Tensor& values, const T
       group_width_(values.shape[3] / (scales.given() ? scales.shape[3] : 1)),
       in_place_(values.stride[3] == item_bytes(values.dtype) &&
                 (group_width_ == values.shape[3] || group_width_ % kBlockChannels == 0)),
-      format_{in_place_ ? codec_of(values.dtype) : Codec::kFloat32, values.shape[3]} {}
+      format_{in_place_ ? format_of(values.dtype) : FormatId::kFloat32, values.shape[3]} {}
 
 TileRows SelectedRows::tile(const Batch::Slot* slots, int64_t head) {
   for (int i = 0; i < 2 * kTileKeys; ++i)

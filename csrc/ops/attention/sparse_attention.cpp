@@ -12,20 +12,6 @@ namespace {
 
 // Fewer keys than this do not repay a thread's own copy of the queries.
 constexpr int64_t kLeastSpan = 2 * kTileKeys;
-constexpr int64_t kSlotsPerTask = 1 << 14;
-
-// Calls visit(position, its address in `beside`) for one row of `indices`, over all heads.
-template <class Visit>
-void for_each_position(const Tensor& indices, const Tensor& beside, int64_t row, Visit visit) {
-  const int64_t outer = row / indices.shape[1], inner = row % indices.shape[1];
-  for (int64_t head = 0; head < indices.shape[2]; ++head) {
-    const char* const positions = indices.at(outer, inner, head);
-    char* const others = beside.at(outer, inner, head);
-    for (int64_t i = 0; i < indices.shape[3]; ++i) {
-      visit(indices.integer_at(positions + i * indices.stride[3]), others + i * beside.stride[3]);
-    }
-  }
-}
 
 // Whether `value` is `key`'s first channels.
 bool starts_alike(const Tensor& key, const Tensor& value) {
@@ -55,7 +41,7 @@ class SparseAttention {
         batch_(call.layout, call.query, call.key),
         heads_(call.key.shape[2]),
         group_(call.query.shape[2] / heads_),
-        value_format_{Codec::kFloat32, call.value.shape[3]} {
+        value_format_{FormatId::kFloat32, call.value.shape[3]} {
     for (size_t row = 0; row < batch_.rows().size(); ++row) {
       const int64_t keys = batch_.rows()[row].keys;
       bool bad = false;
@@ -188,28 +174,6 @@ class SparseAttention {
 
 void sparse_attention(const Kernels& kernels, const SparseCall& call, int threads) {
   SparseAttention(kernels, call).run(threads);
-}
-
-void positions_to_slots(const Placement& queries, const Tensor& indices, const Tensor& block_table,
-                        int64_t page_size, const Tensor& slots, int threads) {
-  const Batch batch({block_table.shape[0], queries, {}, false, {}}, indices, Tensor{});
-  const int64_t rows = batch.rows().size(), capacity = block_table.shape[1] * page_size;
-  const int64_t rows_per_task = ceil_div(kSlotsPerTask, indices.shape[2] * indices.shape[3] + 1);
-  parallel_for(ceil_div(rows, rows_per_task), threads, [&](int64_t task, int) {
-    for (int64_t i = task * rows_per_task; i < lesser(rows, (task + 1) * rows_per_task); ++i) {
-      const Row row = batch.rows()[i];
-      for_each_position(indices, slots, i, [&](int64_t position, char* out) {
-        int64_t& slot = *reinterpret_cast<int64_t*>(out) = -1;
-        if (row.keys < 0 || position == -1) return;
-        if (position < 0 || position >= capacity) throw OutOfRange("a position is out of range");
-        // The capacity fits 32 bits, whose division is several times faster.
-        const uint32_t entry = uint32_t(position) / uint32_t(page_size);
-        const int64_t page = block_table.integer(row.request, entry);
-        if (page < 0 || page > INT32_MAX) throw OutOfRange("a page is out of range");
-        slot = (page - entry) * page_size + position;
-      });
-    }
-  });
 }
 
 }  // namespace npu_ops

@@ -21,8 +21,4 @@ struct SparseCall {
 
 void sparse_attention(const Kernels& kernels, const SparseCall& call, int threads);
 
-// `indices` and `slots` are [outer, inner, heads, k].
-void positions_to_slots(const Placement& queries, const Tensor& indices, const Tensor& block_table,
-                        int64_t page_size, const Tensor& slots, int threads);
-
 }  // namespace npu_ops

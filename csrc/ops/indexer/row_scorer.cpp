@@ -21,7 +21,7 @@ const Scorer& for_width(const Scorer& scorer, int64_t width) {
 RowScorer::RowScorer(const Kernels& kernels, const IndexerCall& call, const Batch& batch,
                      int threads)
     : kernels_(kernels),
-      scorer_(for_width(scorer_for(kernels, call.key.dtype), call.key.shape[3])),
+      scorer_(for_width(scorer_for(kernels, call.format), call.key.shape[3])),
       call_(call),
       batch_(batch),
       shape_{call.query.shape[2], call.query.shape[3], call.ascend_rounding},

@@ -30,7 +30,7 @@ void for_each_batch(const Tensor& values, int threads, Visit visit) {
 
 }  // namespace
 
-void encode_rows(const Kernels& kernels, const Tensor& values, Codec codec, char* rows,
+void encode_rows(const Kernels& kernels, const Tensor& values, FormatId codec, char* rows,
                  int threads) {
   const int64_t heads = values.shape[1], width = values.shape[2], padded = padded_width(width);
   const RowFormat format{codec, width};
@@ -46,7 +46,7 @@ void encode_rows(const Kernels& kernels, const Tensor& values, Codec codec, char
   });
 }
 
-void decode_rows(const Kernels& kernels, const char* rows, Codec codec, const Tensor& values,
+void decode_rows(const Kernels& kernels, const char* rows, FormatId codec, const Tensor& values,
                  int threads) {
   const RowFormat format{codec, values.shape[2]};
   const int64_t decoded_bytes = format.width * item_bytes(values.dtype);

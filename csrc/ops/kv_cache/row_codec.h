@@ -8,11 +8,11 @@ namespace npu_ops {
 
 // From `values` [tokens, heads, width] to contiguous `rows`. Throws OutOfRange, with `rows` partly
 // written, if a value is not finite or is too large for the codec.
-void encode_rows(const Kernels& kernels, const Tensor& values, Codec codec, char* rows,
+void encode_rows(const Kernels& kernels, const Tensor& values, FormatId codec, char* rows,
                  int threads);
 
 // From contiguous `rows` to contiguous `values` [tokens, heads, width].
-void decode_rows(const Kernels& kernels, const char* rows, Codec codec, const Tensor& values,
+void decode_rows(const Kernels& kernels, const char* rows, FormatId codec, const Tensor& values,
                  int threads);
 
 }  // namespace npu_ops

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from npu_ops._core.constraints import Sizes, first_reason, why_not
+from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.formats.quantised import FORMATS, HIFLOAT8
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -51,17 +51,17 @@ class Chip(NamedTuple):
     scattered: Dtypes
     scatter_skips: bool  # it is known to skip index -1
 
-    def why_not_block_quant(
+    def unsupported_block_quant(
         self, x: torch.dtype, code: torch.dtype, rows: int, columns: int, dst_type_max: float
     ) -> str | None:
-        return self.said(
-            why_not("x", x, self.block_inputs),
-            self._why_not_code(code, dst_type_max),
-            why_not("row_block_size", rows, self.block_rows),
-            why_not("col_block_size", columns, self.block_columns),
+        return self.first_limit(
+            unsupported("x", x, self.block_inputs),
+            self._unsupported_code(code, dst_type_max),
+            unsupported("row_block_size", rows, self.block_rows),
+            unsupported("col_block_size", columns, self.block_columns),
         )
 
-    def why_not_dynamic_quant(
+    def unsupported_dynamic_quant(
         self,
         x: torch.dtype,
         smooth: torch.dtype | None,
@@ -69,25 +69,25 @@ class Chip(NamedTuple):
         mode: str,
         dst_type_max: float,
     ) -> str | None:
-        return self.said(
-            why_not("input", x, HALVES),
-            None if smooth is None else why_not("smooth_scales", smooth, (x,)),
-            self._why_not_code(code, dst_type_max),
-            why_not("quant_mode", mode, self.quant_modes),
+        return self.first_limit(
+            unsupported("input", x, HALVES),
+            None if smooth is None else unsupported("smooth_scales", smooth, (x,)),
+            self._unsupported_code(code, dst_type_max),
+            unsupported("quant_mode", mode, self.quant_modes),
         )
 
-    def why_not_indexer(
+    def unsupported_indexer(
         self, dtype: torch.dtype, heads: int, width: int, page_size: int | None, k: int
     ) -> str | None:
-        return self.said(
-            why_not("query", dtype, (*HALVES, *self.factors)),
-            why_not("query's heads", heads, self.heads),
-            why_not("query's channels", width, (128,)),
-            None if page_size is None else why_not("key's block size", page_size, _PAGE_SIZES),
-            why_not("sparse_count", k, _FLOAT_TOP_K if dtype in HALVES else _QUANTISED_TOP_K),
+        return self.first_limit(
+            unsupported("query", dtype, (*HALVES, *self.factors)),
+            unsupported("query's heads", heads, self.heads),
+            unsupported("query's channels", width, (128,)),
+            None if page_size is None else unsupported("key's block size", page_size, _PAGE_SIZES),
+            unsupported("sparse_count", k, _FLOAT_TOP_K if dtype in HALVES else _QUANTISED_TOP_K),
         )
 
-    def why_not_attention(
+    def unsupported_attention(
         self,
         dtype: torch.dtype,
         heads: int,
@@ -97,27 +97,29 @@ class Chip(NamedTuple):
         page_size: int | None,
         sinks: bool,
     ) -> str | None:
-        return self.said(
-            why_not("query", dtype, HALVES),
-            why_not("query's heads", heads, self.attention_heads),
-            why_not("key's heads", kv_heads, (1,)),
-            why_not("query's channels", width, (512,)),
-            why_not("query_rope's channels", rope, (64,)),
-            None if page_size is None else why_not("key's block size", page_size, _PAGE_SIZES),
+        return self.first_limit(
+            unsupported("query", dtype, HALVES),
+            unsupported("query's heads", heads, self.attention_heads),
+            unsupported("key's heads", kv_heads, (1,)),
+            unsupported("query's channels", width, (512,)),
+            unsupported("query_rope's channels", rope, (64,)),
+            None if page_size is None else unsupported("key's block size", page_size, _PAGE_SIZES),
             "sinks: expected None, got a tensor" if sinks and not self.sinks else None,
         )
 
     def float_weights(self, query: torch.dtype) -> Dtypes:
         return (query, torch.float32) if self.fp32_weights else (query,)
 
-    def said(self, *reasons: str | None) -> str | None:
+    def first_limit(self, *reasons: str | None) -> str | None:
         reason = first_reason(*reasons)
         return None if reason is None else f"{reason} (the limit on {self.name})"
 
-    def _why_not_code(self, code: torch.dtype, dst_type_max: float) -> str | None:
+    def _unsupported_code(self, code: torch.dtype, dst_type_max: float) -> str | None:
         return first_reason(
-            why_not("dst_type", FORMATS[code].name, [FORMATS[each].name for each in self.codes]),
-            why_not("dst_type_max", dst_type_max, (0, 15, 56, 224, 32768)),
+            unsupported(
+                "dst_type", FORMATS[code].name, [FORMATS[each].name for each in self.codes]
+            ),
+            unsupported("dst_type_max", dst_type_max, (0, 15, 56, 224, 32768)),
         )
 
 

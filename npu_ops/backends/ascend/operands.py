@@ -4,18 +4,12 @@ import torch
 from torch import Tensor
 
 from npu_ops._core.constraints import listed
-from npu_ops.ops.indexer.calls import IndexerCall, IndexerInputs
+from npu_ops.ops.indexer.calls import IndexerInputs
 
 _LARGEST_INT32 = torch.iinfo(torch.int32).max
 
 
-def why_not_indexer(call: IndexerCall) -> str | None:
-    if call.scores is not None:
-        return "it does not return scores"
-    return None if call.inputs.batch.key_ranges is None else "it does not take key_ranges"
-
-
-def why_not_key_scale(inputs: IndexerInputs, dtypes: tuple[torch.dtype, ...]) -> str | None:
+def unsupported_key_scale(inputs: IndexerInputs, dtypes: tuple[torch.dtype, ...]) -> str | None:
     """Converting them would copy the cache's scales on every call, and might lose their range."""
     if inputs.key_scale is None or inputs.key_scale.dtype in dtypes:
         return None

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from npu_ops._core import checks, settings
 from npu_ops.backends.interface import Call
 from npu_ops.errors import BackendUnavailable
+from npu_ops.layout import Batch
 
 ISA_VARIABLE = "NPU_OPS_CPU_ISA"
 _ISA_NAMES = ("avx512_bf16", "avx512_vnni", "avx2", "neon_dotprod", "scalar")
@@ -56,21 +56,31 @@ def forced_isa(name: str) -> Iterator[None]:
             os.environ[ISA_VARIABLE] = before
 
 
-class Launched(NamedTuple):
-    launch: "native.Launch"
-    addresses: list[int]
+def batch_arguments(batch: Batch) -> dict[str, Any]:
+    return {
+        "requests": batch.requests,
+        "query_lens": batch.queries.lens,
+        "packed_queries": batch.queries.packed,
+        "key_lens": batch.keys.lens,
+        "block_table": batch.keys.table,
+        "packed_keys": batch.keys.packed,
+        "causal": batch.causal,
+        "key_ranges": batch.key_ranges,
+    }
 
 
-def launch(
-    kernel: str, call: Call, tensors: tuple[Tensor | None, ...], options: tuple[float, ...]
-) -> Launched:
-    """Run one of the kernels that csrc/python/entries.cpp names."""
-    prepared = native.Launch(kernel, tensors, options, isa_name())
-    addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+def fields(call: Any, names: str) -> dict[str, Any]:
+    """Return the named fields of a call, for a kernel that knows them by the same names."""
+    return {name: getattr(call, name) for name in names.split()}
+
+
+def launch(kernel: str, call: Call, /, **arguments: object) -> object:
+    """Run a kernel of csrc/ops/*/bindings.cpp, which refuses a missing or unknown argument."""
+    prepared = native.Launch(kernel, arguments, isa_name())
     try:
         # OpenMP's own thread count is per Python thread, so torch's is passed along each time.
-        prepared.run(addresses, torch.get_num_threads())
-        return Launched(prepared, addresses)
+        prepared.run(prepared.addresses, torch.get_num_threads())
+        return prepared
     except native.OutOfRange as error:
         found = str(error)
     # The kernel only detects a bad value; the slower shared check names it.

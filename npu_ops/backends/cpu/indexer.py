@@ -1,14 +1,45 @@
-from npu_ops.backends.cpu.extension import Launched, launch
-from npu_ops.backends.interface import readable
-from npu_ops.ops.indexer.calls import IndexerCall
+"""Launches the C++ indexer, its prolog and top-k."""
+
+import torch
+
+from npu_ops.backends.cpu.extension import batch_arguments, fields, launch
+from npu_ops.backends.interface import kernel, upcast_fp8
+from npu_ops.ops.indexer import calls
+from npu_ops.ops.indexer.calls import IndexerCall, PrologCall, TopkCall
 
 
-def run(call: IndexerCall) -> Launched:
-    batch, query, key, weights, query_scale, key_scale, ascend_rounding = call.inputs
-    queries, keys = batch.queries, batch.keys
-    factors = readable(weights), readable(query_scale), readable(key_scale)
-    integers = queries.lens, keys.lens, keys.table, batch.key_ranges
-    columns = keys.capacity if call.indices is None else call.indices.shape[-1]
-    flags = queries.packed, keys.packed, batch.causal, ascend_rounding, call.sorted
-    tensors = (query, key, *factors, *integers, call.indices, call.scores)
-    return launch("indexer", call, tensors, (batch.requests, *flags, columns))
+@kernel(
+    *calls.SELECTING_OPS,
+    "lightning_indexer_scores",
+    supports=calls.INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores"},
+)
+def indexer(call: IndexerCall) -> object:
+    inputs = call.inputs
+    factors = fields(inputs, "weights query_scale key_scale")
+    return launch(
+        "indexer",
+        call,
+        **batch_arguments(inputs.batch),
+        **fields(inputs, "query key ascend_rounding"),
+        **{name: upcast_fp8(each) for name, each in factors.items()},
+        **fields(call, "indices scores sorted"),
+        format=inputs.format.name,
+        columns=inputs.batch.keys.capacity if call.indices is None else call.indices.shape[-1],
+    )
+
+
+def _unsupported_scores(call: TopkCall) -> str | None:
+    if call.scores.dtype == torch.float64:
+        return "it ranks in float32, which would tie distinct float64 scores"
+    return None
+
+
+@kernel("topk", supports={"lengths", "sorted"}, unsupported_reason=_unsupported_scores)
+def topk(call: TopkCall) -> object:
+    lengths = None if call.lengths is None else call.lengths.reshape(-1)
+    return launch("topk", call, **fields(call, "scores indices sorted"), lengths=lengths)
+
+
+@kernel("indexer_prolog", supports=calls.PROLOG_OPTIONS)
+def prolog(call: PrologCall) -> object:
+    return launch("prolog", call, **call._asdict())

@@ -1,22 +1,34 @@
-import torch
+"""Launches the C++ kernels that find, encode and write a cache's rows."""
 
-from npu_ops.backends.cpu.extension import Launched, launch
-from npu_ops.ops.kv_cache.calls import AttendCall, DecodeCall, EncodeCall
-
-# In the order of Codec in csrc/isa/attention.h.
-_CODECS = (torch.float32, torch.float16, torch.bfloat16, "int8", "tq3", "tq4")
-
-
-def encode(call: EncodeCall) -> Launched:
-    return launch("encode_rows", call, (call.values, call.rows), (_CODECS.index(call.mode),))
+from npu_ops.backends.cpu.extension import batch_arguments, fields, launch
+from npu_ops.backends.interface import kernel
+from npu_ops.formats import keys
+from npu_ops.ops.kv_cache.calls import DecodeCall, EncodeCall, SlotsCall, WriteCall
 
 
-def decode(call: DecodeCall) -> Launched:
-    return launch("decode_rows", call, (call.rows, call.out), (_CODECS.index(call.mode),))
+@kernel("kv_encode")
+def encode(call: EncodeCall) -> object:
+    format = keys.of_mode(call.mode, call.values.dtype).name
+    return launch("encode_rows", call, values=call.values, rows=call.rows, format=format)
 
 
-def attend(call: AttendCall) -> Launched:
-    sides = (call.keys, call.key_mode), (call.values, call.value_mode)
-    codecs = [_CODECS.index(rows.dtype if mode == "none" else mode) for rows, mode in sides]
-    tensors = call.query, call.keys, call.values, call.block_table, call.length, call.out
-    return launch("attend", call, tensors, (*codecs, call.causal, call.scale))
+@kernel("kv_decode")
+def decode(call: DecodeCall) -> object:
+    format = keys.of_mode(call.mode, call.out.dtype).name
+    return launch("decode_rows", call, values=call.out, rows=call.rows, format=format)
+
+
+@kernel("positions_to_slots", supports={"query_lens", "layout"})
+def to_slots(call: SlotsCall) -> object:
+    arguments = batch_arguments(call.batch) | fields(call, "indices out")
+    return launch("positions_to_slots", call, **arguments, page_size=call.batch.keys.inner)
+
+
+@kernel(
+    "write_cache",
+    "write_quantised_cache",
+    supports={"use_ue8m0"},
+    unsupported_reason=WriteCall.unsupported_rank,
+)
+def write(call: WriteCall) -> object:
+    return launch("write_cache", call, **call.with_heads()._asdict())

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.cpu import extension
-from npu_ops.backends.cpu.extension import Launched
+from npu_ops.backends.interface import MISS
 
-MISS = object()
 _MOST_SIGNATURES = 256
 _CPU = torch.device("cpu")
 _WRAPPERS: dict[type, Callable[[list[Tensor]], object]] = {
@@ -36,7 +35,7 @@ class _Recording(NamedTuple):
     wrap: Callable[[list[Tensor]], object]
 
 
-class Replays:
+class LaunchCache:
     """One op's recordings. Its first `written` arguments are outputs."""
 
     def __init__(self, written: int) -> None:
@@ -67,9 +66,9 @@ class Replays:
             return MISS  # the full path names the bad value
         return wrap(results)
 
-    def record(self, arguments: tuple[Any, ...], launches: list[object], returned: Any) -> None:
+    def record(self, arguments: tuple[Any, ...], ran: object, returned: Any) -> None:
         """Keep a finished call, if it was one launch on the arguments and results themselves."""
-        if len(launches) != 1 or not isinstance(launched := launches[0], Launched):
+        if not isinstance(ran, extension.native.Launch):
             return
         inspected = extension.native.inspect(arguments, self._written)
         if inspected is None:
@@ -77,14 +76,15 @@ class Replays:
         signature, addresses = inspected
         results = [returned] if isinstance(returned, Tensor) else returned or []
         addresses += [result.data_ptr() for result in results]
-        if not set(launched.addresses) <= set(addresses):
+        used = ran.addresses
+        if not set(used) <= set(addresses):
             return  # it read a copy, which a replay would not make
 
         if len(self._recordings) >= _MOST_SIGNATURES:
             self._recordings.clear()
         self._recordings[signature] = _Recording(
-            launched.launch.run,
-            itemgetter(*map(addresses.index, launched.addresses)),
+            ran.run,
+            itemgetter(*map(addresses.index, used)),
             [(tuple(result.shape), result.stride(), result.dtype) for result in results],
             _WRAPPERS[type(returned)],
         )

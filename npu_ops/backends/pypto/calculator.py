@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from npu_ops.backends.pypto.launch import VERSION
+from npu_ops.backends.pypto.runtime import VERSION
 from npu_ops.errors import BackendUnavailable
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.pypto.kernels import pypto
-from npu_ops.backends.pypto.launch import Launch
+from npu_ops.backends.pypto.runtime import Launch
 
 _LAST_PASS = "CodegenPreproc"
 

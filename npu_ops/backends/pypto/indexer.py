@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from npu_ops._core.constraints import Sizes, first_reason, why_not
-from npu_ops.backends.ascend import operands as ascend
-from npu_ops.backends.pypto import launch
-from npu_ops.backends.pypto.launch import Launch
-from npu_ops.ops.indexer.calls import IndexerCall, Tiling
+from npu_ops._core.constraints import Sizes, first_reason, unsupported
+from npu_ops.backends.ascend import operands
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.pypto import launch, runtime
+from npu_ops.backends.pypto.runtime import Launch
+from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, IndexerCall, Tiling
 
 _HEADS, _WIDTHS, _PAGE_SIZES = Sizes(128, step=16), Sizes(256, step=32), Sizes(1024, step=16)
 _TOP_K = Sizes(2048)
@@ -15,37 +16,36 @@ _TOP_K = Sizes(2048)
 _S1_TILES, _TOPK_TILES = Sizes(8), Sizes(16384)
 
 
-def why_not_shape(heads: int, width: int, page_size: int, k: int, tiling: Tiling) -> str | None:
+def unsupported_shape(heads: int, width: int, page_size: int, k: int, tiling: Tiling) -> str | None:
     return first_reason(
-        why_not("heads", heads, _HEADS),
-        why_not("channels a head", width, _WIDTHS),
-        why_not("keys a page", page_size, _PAGE_SIZES),
-        why_not("selected keys", k, _TOP_K),
-        why_not("configs.s1_tile", tiling.s1_tile, _S1_TILES),
-        why_not("configs.topk_tile", tiling.topk_tile, _TOPK_TILES),
+        unsupported("heads", heads, _HEADS),
+        unsupported("channels a head", width, _WIDTHS),
+        unsupported("keys a page", page_size, _PAGE_SIZES),
+        unsupported("selected keys", k, _TOP_K),
+        unsupported("configs.s1_tile", tiling.s1_tile, _S1_TILES),
+        unsupported("configs.topk_tile", tiling.topk_tile, _TOPK_TILES),
     )
 
 
-def refusal(call: IndexerCall) -> str | None:
+def _unsupported_reason(call: IndexerCall) -> str | None:
     if call.has_no_work:
         return None
     inputs, (_, _, heads, width) = call.inputs, call.inputs.query.shape
     assert call.indices is not None
     if inputs.query.dtype != torch.int8 or inputs.batch.keys.table is None:
         return "it takes only paged int8 keys"
-    if not inputs.batch.causal:
-        return "it is always causal"
-    if max(inputs.key.numel(), inputs.query.numel(), call.indices.numel()) > launch.LARGEST_TENSOR:
-        return f"it takes tensors of up to {launch.LARGEST_TENSOR} elements"
+    if max(inputs.key.numel(), inputs.query.numel(), call.indices.numel()) > runtime.LARGEST_TENSOR:
+        return f"it takes tensors of up to {runtime.LARGEST_TENSOR} elements"
     return first_reason(
-        launch.why_not_on(call.device),
-        ascend.why_not_indexer(call),
-        ascend.why_not_key_scale(inputs, (torch.float16,)),
-        why_not_shape(heads, width, inputs.key.shape[1], call.indices.shape[-1], call.tiling),
+        runtime.unsupported_device(call.device),
+        operands.unsupported_key_scale(inputs, (torch.float16,)),
+        unsupported_shape(heads, width, inputs.key.shape[1], call.indices.shape[-1], call.tiling),
     )
 
 
-@torch.no_grad()
+@kernel(
+    "lightning_indexer_decode", supports=INDEXER_OPTIONS, unsupported_reason=_unsupported_reason
+)
 def run_decode(call: IndexerCall) -> None:
     if call.has_no_work:
         return call.select_nothing()
@@ -56,7 +56,7 @@ def run_decode(call: IndexerCall) -> None:
     launch.run(Launch("indexer_decode", _flat_inputs(call), (_flat_indices(call),), call.tiling))
 
 
-@torch.no_grad()
+@kernel("lightning_indexer", supports=INDEXER_OPTIONS, unsupported_reason=_unsupported_reason)
 def run_ragged(call: IndexerCall) -> None:
     call.select_nothing()  # for the tokens outside every request
     if call.has_no_work:
@@ -72,19 +72,19 @@ def run_ragged(call: IndexerCall) -> None:
     indices = _flat_indices(call)
     launch.run(Launch("indexer_ragged", inputs, (indices,), call.tiling))
     if not call.sorted:
-        indices.copy_(ascend.by_rising_position(indices))
+        indices.copy_(operands.by_rising_position(indices))
 
 
 def _flat_inputs(call: IndexerCall) -> tuple[Tensor, ...]:
     inputs, keys = call.inputs, call.inputs.batch.keys
     assert keys.lens is not None
     assert keys.table is not None
-    weights, query_scale = ascend.head_factors(inputs, torch.float16, torch.float16)
+    weights, query_scale = operands.head_factors(inputs, torch.float16, torch.float16)
     flat = (
         inputs.query.flatten(0, 2),
         query_scale.flatten(0, 1),
         inputs.key.flatten(0, 2),
-        ascend.key_scale(inputs, torch.float16)[..., 0],
+        operands.key_scale(inputs, torch.float16)[..., 0],
         weights.flatten(0, 1),
     )
     return *(x.contiguous() for x in flat), _as_int32(keys.lens), _as_int32(keys.table)

@@ -4,27 +4,32 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from npu_ops.backends.pypto import launch
-from npu_ops.backends.pypto.launch import Launch
-from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.pypto import launch, runtime
+from npu_ops.backends.pypto.runtime import Launch
+from npu_ops.ops.quantisation.calls import BLOCK_OPTIONS, AscendRule, QuantiseCall
 
 _ROW_GRAIN = 32  # int8 rows start on the chip's 32-byte boundaries
 _LARGEST_BLOCK = 512 * 128
 
 
-def refusal(call: QuantiseCall) -> str | None:
+def _unsupported_reason(call: QuantiseCall) -> str | None:
     if call.codes.dtype != torch.int8:
         return "it writes only int8"
-    if call.per_tensor or call.smooth is not None:
-        return "it has no per-tensor scale and no smoothing"
     if call.block.rows * call.block.columns > _LARGEST_BLOCK:
         return f"it takes blocks of up to {_LARGEST_BLOCK} values"
-    if call.scales.numel() * _row_width(call) > launch.LARGEST_TENSOR:
-        return f"it takes tensors of up to {launch.LARGEST_TENSOR} elements"
-    return launch.why_not_on(call.device)
+    if call.scales.numel() * _row_width(call) > runtime.LARGEST_TENSOR:
+        return f"it takes tensors of up to {runtime.LARGEST_TENSOR} elements"
+    return runtime.unsupported_device(call.device)
 
 
-@torch.no_grad()
+@kernel(
+    "npu_dynamic_block_quant",
+    "npu_dynamic_quant",
+    "fa_block_quant_preprocess",
+    supports=BLOCK_OPTIONS,
+    unsupported_reason=_unsupported_reason,
+)
 def run(call: QuantiseCall) -> None:
     if call.x.numel() == 0:
         call.scales.zero_()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_ops.backends.pypto import calculator
-from npu_ops.backends.pypto.launch import Launch
+from npu_ops.backends.pypto.runtime import Launch
 from npu_ops.errors import BackendUnavailable
 
 ENTRIES = "npu_ops.backends.pypto.kernels.entries"

@@ -1,19 +1,21 @@
-"""npu_sparse_flash_attention and npu_kv_quant_sparse_flash_attention."""
+"""Calls the vendor's sparse flash attention, on plain or on quantised keys."""
 
 import torch
 from torch import Tensor
 
-from npu_ops._core.constraints import first_reason, why_not
+from npu_ops._core.constraints import first_reason, unsupported
+from npu_ops._core.torch_private import is_alias
 from npu_ops.backends.ascend.chips import ABSORBED_MLA, PER_TILE
+from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, vendor
-from npu_ops.layout import is_alias
-from npu_ops.ops.attention.calls import SparseCall
+from npu_ops.formats import packed
+from npu_ops.ops.attention.calls import SPARSE_OPTIONS, SparseCall
 
 _FLOAT, _QUANTISED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
-_ROPE_BYTE, _SCALE_BYTE, _ROW_BYTES = 512, 640, 656
+_OFFSETS = packed.MLA_OFFSETS["ascend_mla"]
 
 
-def refusal(call: SparseCall) -> str | None:
+def _unsupported_reason(call: SparseCall) -> str | None:
     if call.has_no_work:
         return None
     if call.query_rope is None or call.key_rope is None:
@@ -23,31 +25,31 @@ def refusal(call: SparseCall) -> str | None:
     heads = call.query.shape[2], call.key.shape[2]
     quantised = call.key_scale is not None
     return first_reason(
-        chip.why_not_attention(dtype, *heads, *widths, page_size, call.sinks is not None),
+        chip.unsupported_attention(dtype, *heads, *widths, page_size, call.sinks is not None),
         None if call.value_is_key else "it needs value to be key",
-        why_not("query_rope", call.query_rope.dtype, (dtype,)),
-        why_not("key_rope", call.key_rope.dtype, (dtype,)),
-        _why_not_codes(call) if quantised else why_not("key", call.key.dtype, (dtype,)),
+        unsupported("query_rope", call.query_rope.dtype, (dtype,)),
+        unsupported("key_rope", call.key_rope.dtype, (dtype,)),
+        _unsupported_codes(call) if quantised else unsupported("key", call.key.dtype, (dtype,)),
         "it returns no lse from pages, or with sinks"
         if call.lse is not None and (page_size or call.sinks is not None)
         else None,
-        vendor.why_lacking(_QUANTISED if quantised else _FLOAT),
+        vendor.missing_reason(_QUANTISED if quantised else _FLOAT),
     )
 
 
-def _why_not_codes(call: SparseCall) -> str | None:
+def _unsupported_codes(call: SparseCall) -> str | None:
     key, rope, scales, chip = call.key, call.key_rope, call.key_scale, vendor.chip()
     assert rope is not None
     assert scales is not None
     if call.sinks is not None or call.lse is not None:
         return "it takes no sinks, and returns no lse, with quantised keys"
-    packed = (scales.dtype, scales.shape[3]) == (torch.float32, 4) and all(
+    in_rows = (scales.dtype, scales.shape[3]) == (torch.float32, 4) and all(
         _lies_in_rows_of(key, *part)
-        for part in ((key, 0), (rope, _ROPE_BYTE), (scales, _SCALE_BYTE))
+        for part in ((key, 0), (rope, _OFFSETS.rope), (scales, _OFFSETS.scales))
     )
-    if not packed:
+    if not in_rows:
         return 'it takes quantised keys only as packed_views(cache, "ascend_mla")'
-    return chip.said(why_not("key", key.dtype, chip.attended_codes))
+    return chip.first_limit(unsupported("key", key.dtype, chip.attended_codes))
 
 
 def _lies_in_rows_of(key: Tensor, part: Tensor, byte: int) -> bool:
@@ -60,7 +62,7 @@ def _lies_in_rows_of(key: Tensor, part: Tensor, byte: int) -> bool:
     )
 
 
-@torch.no_grad()
+@kernel("sparse_attention", supports=SPARSE_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: SparseCall) -> None:
     if call.has_no_work:
         call.attend_to_nothing()
@@ -74,7 +76,7 @@ def run(call: SparseCall) -> None:
     selection = batch.laid_out(indices, queries), call.scale
     if call.key_scale is not None:
         query = batch.laid_out(torch.cat([call.query, call.query_rope], -1), queries)
-        rows = call.key.as_strided((*call.key.shape[:3], _ROW_BYTES), call.key.stride())
+        rows = call.key.as_strided((*call.key.shape[:3], packed.ROW_BYTES), call.key.stride())
         rows = batch.laid_out(rows, keys)
         out = vendor.call(_QUANTISED, query, rows, rows, *selection, PER_TILE, PER_TILE, **options)
     else:

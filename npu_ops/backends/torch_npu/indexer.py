@@ -1,14 +1,14 @@
-"""npu_lightning_indexer and npu_quant_lightning_indexer. Nothing here reads a tensor's values."""
+"""Calls the vendor's two lightning indexers. Nothing here reads a tensor's values."""
 
 import torch
 from torch import Tensor
 
 from npu_ops._core.constraints import first_reason
-from npu_ops.backends.ascend import operands as ascend
+from npu_ops.backends.ascend import operands
 from npu_ops.backends.ascend.chips import HALVES
-from npu_ops.backends.interface import Made
+from npu_ops.backends.interface import AllocatedOutputs, kernel
 from npu_ops.backends.torch_npu import batch, vendor
-from npu_ops.ops.indexer.calls import IndexerCall, IndexerInputs
+from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
 _PER_TOKEN_AND_HEAD = 0
 
@@ -19,7 +19,7 @@ def _operator(inputs: IndexerInputs) -> str:
     )
 
 
-def refusal(call: IndexerCall) -> str | None:
+def _unsupported_reason(call: IndexerCall) -> str | None:
     if call.has_no_work:
         return None
     assert call.indices is not None
@@ -27,15 +27,18 @@ def refusal(call: IndexerCall) -> str | None:
     dtype, (_, _, heads, width) = inputs.query.dtype, inputs.query.shape
     page_size = batch.page_size(inputs.batch)
     return first_reason(
-        ascend.why_not_indexer(call),
-        chip.why_not_indexer(dtype, heads, width, page_size, call.indices.shape[-1]),
-        ascend.why_not_key_scale(inputs, tuple(each[2] for each in chip.factors.get(dtype, ()))),
-        vendor.why_lacking(_operator(inputs)),
+        chip.unsupported_indexer(dtype, heads, width, page_size, call.indices.shape[-1]),
+        operands.unsupported_key_scale(
+            inputs, tuple(each[2] for each in chip.factors.get(dtype, ()))
+        ),
+        vendor.missing_reason(_operator(inputs)),
     )
 
 
-@torch.no_grad()
-def run(call: IndexerCall) -> Made | None:
+@kernel(
+    *SELECTING_OPS, supports=INDEXER_OPTIONS | {"causal"}, unsupported_reason=_unsupported_reason
+)
+def run(call: IndexerCall) -> AllocatedOutputs | None:
     if call.has_no_work:
         call.select_nothing()
         return None
@@ -56,14 +59,14 @@ def run(call: IndexerCall) -> Made | None:
         ends = query_lens[-1] if queries.packed else query_lens[:, None]
         outside = torch.arange(queries.inner, dtype=torch.int32, device=call.device) >= ends
         indices.masked_fill_(outside[..., None, None], -1)
-    return Made(indices if call.sorted else ascend.by_rising_position(indices))
+    return AllocatedOutputs(indices if call.sorted else operands.by_rising_position(indices))
 
 
 def _float_weights(inputs: IndexerInputs) -> Tensor:
     dtypes = vendor.chip().float_weights(inputs.query.dtype)
     if inputs.query_scale is None and inputs.weights.dtype in dtypes:
         return inputs.weights
-    return ascend.head_product(inputs, dtypes[-1])
+    return operands.head_product(inputs, dtypes[-1])
 
 
 def _factors(inputs: IndexerInputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,7 +74,7 @@ def _factors(inputs: IndexerInputs) -> tuple[Tensor, Tensor, Tensor]:
     given = inputs.key_scale
     choices = vendor.chip().factors[inputs.query.dtype]
     dtypes = next(each for each in choices if given is None or given.dtype == each[2])
-    weights, query_scale = ascend.head_factors(inputs, dtypes[0], dtypes[1])
+    weights, query_scale = operands.head_factors(inputs, dtypes[0], dtypes[1])
     queries, keys = inputs.batch.queries, inputs.batch.keys
-    key_scale = batch.laid_out(ascend.key_scale(inputs, dtypes[2]), keys)
+    key_scale = batch.laid_out(operands.key_scale(inputs, dtypes[2]), keys)
     return batch.laid_out(weights, queries), batch.laid_out(query_scale, queries), key_scale

@@ -1,22 +1,23 @@
-"""npu_scatter_nd_update_."""
+"""Writes a cache's rows with the vendor's scatter."""
 
 import torch
 
+from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.kv_cache.write import without_skips
 from npu_ops.backends.torch_npu import vendor
-from npu_ops.ops.attention.calls import WriteCall
+from npu_ops.ops.kv_cache.calls import WriteCall
 
 _OPERATOR = "npu_scatter_nd_update_"
 _OF_SIZE = {1: torch.int8, 2: torch.float16, 4: torch.float32, 8: torch.int64}
 
 
-def refusal(call: WriteCall) -> str | None:
+def _unsupported_reason(call: WriteCall) -> str | None:
     if not call.cache.is_contiguous():
         return "it would copy a cache that is not contiguous"
-    return vendor.why_lacking(_OPERATOR)
+    return vendor.missing_reason(_OPERATOR)
 
 
-@torch.no_grad()
+@kernel("write_cache", unsupported_reason=_unsupported_reason)
 def run(call: WriteCall) -> None:
     if call.cache.numel() == 0 or call.rows.numel() == 0:
         return

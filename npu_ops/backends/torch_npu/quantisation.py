@@ -1,28 +1,31 @@
-"""npu_dynamic_block_quant and npu_dynamic_quant."""
+"""Calls the vendor's block and per-row quantisers."""
 
 from typing import Any
 
-import torch
-
 from npu_ops._core.constraints import first_reason
-from npu_ops.backends.interface import Made
+from npu_ops.backends.interface import AllocatedOutputs, kernel
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.formats.quantised import FORMATS
-from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
+from npu_ops.ops.quantisation.calls import BLOCK_OPTIONS, VENDOR_OPTIONS, AscendRule, QuantiseCall
 
 _BY_BLOCK, _BY_ROW = "npu_dynamic_block_quant", "npu_dynamic_quant"
 
 
-def block_refusal(call: QuantiseCall) -> str | None:
+def _unsupported_blocks(call: QuantiseCall) -> str | None:
     if call.x.numel() == 0:
         return None
     dtypes, block = (call.x.dtype, call.codes.dtype), _block(call)
-    limit = vendor.chip().why_not_block_quant(*dtypes, *block, _dst_type_max(call))
-    return first_reason(limit, vendor.why_lacking(_BY_BLOCK))
+    limit = vendor.chip().unsupported_block_quant(*dtypes, *block, _dst_type_max(call))
+    return first_reason(limit, vendor.missing_reason(_BY_BLOCK))
 
 
-@torch.no_grad()
-def by_block(call: QuantiseCall) -> Made | None:
+@kernel(
+    "npu_dynamic_block_quant",
+    "fa_block_quant_preprocess",
+    supports=BLOCK_OPTIONS | {"round_mode", "dst_type_max"},
+    unsupported_reason=_unsupported_blocks,
+)
+def by_block(call: QuantiseCall) -> AllocatedOutputs | None:
     if call.x.numel() == 0:
         return None  # there are no scales either
     assert isinstance(call.rule, AscendRule)
@@ -38,21 +41,21 @@ def by_block(call: QuantiseCall) -> Made | None:
         col_block_size=columns,
         **_format(call),
     )
-    return Made(*results)
+    return AllocatedOutputs(*results)
 
 
-def row_refusal(call: QuantiseCall) -> str | None:
+def _unsupported_rows(call: QuantiseCall) -> str | None:
     if call.x.numel() == 0:
         return None
     if call.group_ends is not None and len(call.group_ends) > call.x.shape[:-1].numel():
         return "it takes no more groups than rows"
     dtypes = call.x.dtype, None if call.smooth is None else call.smooth.dtype, call.codes.dtype
-    limit = vendor.chip().why_not_dynamic_quant(*dtypes, _mode(call), _dst_type_max(call))
-    return first_reason(limit, vendor.why_lacking(_BY_ROW, _variant(call)))
+    limit = vendor.chip().unsupported_dynamic_quant(*dtypes, _mode(call), _dst_type_max(call))
+    return first_reason(limit, vendor.missing_reason(_BY_ROW, _variant(call)))
 
 
-@torch.no_grad()
-def by_row(call: QuantiseCall) -> Made | None:
+@kernel("npu_dynamic_quant", supports=VENDOR_OPTIONS, unsupported_reason=_unsupported_rows)
+def by_row(call: QuantiseCall) -> AllocatedOutputs | None:
     if call.x.numel() == 0:
         call.scales.zero_()
         return None
@@ -63,7 +66,7 @@ def by_row(call: QuantiseCall) -> Made | None:
         options["smooth_scales"] = call.smooth[0] if call.group_ends is None else call.smooth
     if call.group_ends is not None:
         options["group_index"] = call.group_ends.clamp(0, len(x)).int()
-    return Made(*vendor.call(_BY_ROW, x, variant=_variant(call), **options))
+    return AllocatedOutputs(*vendor.call(_BY_ROW, x, variant=_variant(call), **options))
 
 
 def _block(call: QuantiseCall) -> tuple[int, int]:

@@ -15,7 +15,7 @@ _lacking: dict[tuple[str, str], str] = {}
 
 
 @functools.cache
-def _why_not_imported() -> str | None:
+def _import_failure() -> str | None:
     try:
         importlib.import_module("torch_npu")
     except Exception as error:  # without CANN, its import fails in several ways
@@ -26,7 +26,7 @@ def _why_not_imported() -> str | None:
 
 
 def unusable() -> str | None:
-    if sys.modules.get("torch_npu") is None and (reason := _why_not_imported()):
+    if sys.modules.get("torch_npu") is None and (reason := _import_failure()):
         return reason
     npu = sys.modules["torch_npu"].npu
     if not (stand_in() or npu.is_available()):
@@ -52,7 +52,7 @@ def _chip_of(soc_version: int) -> Chip | None:
     return next((chip for chip in CHIPS.values() if soc_version in chip.soc_versions), None)
 
 
-def why_lacking(operator: str, variant: str = "") -> str | None:
+def missing_reason(operator: str, variant: str = "") -> str | None:
     if not hasattr(sys.modules["torch_npu"], operator):
         return f"this torch_npu has no {operator}"
     return _lacking.get((operator, variant))

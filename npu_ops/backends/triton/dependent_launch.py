@@ -8,14 +8,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from npu_ops.backends.triton.runtime import gpu_of
 
 
-def chained(device: torch.device) -> dict[str, bool]:
-    """The launch options of a kernel that starts with `take_turn`."""
-    return dict.fromkeys(("CHAINED", "launch_pdl"), gpu_of(device).is_hopper)
+def dependent_launch(device: torch.device) -> dict[str, bool]:
+    """The launch options of a kernel that starts with `wait_for_previous_kernel`."""
+    return dict.fromkeys(("PDL", "launch_pdl"), gpu_of(device).is_hopper)
 
 
 @triton.jit
-def take_turn(CHAINED: tl.constexpr) -> None:
+def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
     """Call it before touching memory."""
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()

@@ -4,20 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.triton import views
 from npu_ops.backends.triton.numbers import deepseek_codes, load_float, store_float
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys, find_query
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    aligned,
-    at,
-    ceil_div,
-    loose,
-    padded,
-    plain,
-    varying,
-)
-from npu_ops.ops.attention.calls import SlotsCall, WriteCall
+from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
+from npu_ops.ops.kv_cache.calls import SlotsCall, WriteCall
 
 _BLOCK, _WIDEST_GROUP = 1024, 16384
 _OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,7 +19,7 @@ _OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def find_slot(slots: View, token: Value, pages: Value, page_size: Value) -> Value:
     """Return its page and offset, and whether the cache has it."""
     slot = tl.load(at(slots, token))
-    return slot // page_size, slot % page_size, (slot >= 0) & (slot // page_size < plain(pages))
+    return slot // page_size, slot % page_size, (slot >= 0) & (slot // page_size < restored(pages))
 
 
 @triton.jit
@@ -84,15 +76,15 @@ def _to_slots(
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     outer, inner, request, left, _ = find_query(batch, row)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    positions = tl.load(at(indices, outer, inner, head, columns), columns < plain(k), -1)
-    used = (positions >= 0) & (positions < tl.where(left > 0, plain(batch.keys.capacity), 0))
+    positions = tl.load(at(indices, outer, inner, head, columns), columns < restored(k), -1)
+    used = (positions >= 0) & (positions < tl.where(left > 0, restored(batch.keys.capacity), 0))
     page, offset, used = find_keys(batch.keys, request, 0, positions, used)
     slots = tl.where(used, page.to(tl.int64) * batch.keys.page_size + offset, -1)
-    tl.store(at(out, outer, inner, head, columns), slots, columns < plain(k))
+    tl.store(at(out, outer, inner, head, columns), slots, columns < restored(k))
 
 
-def refusal(call: WriteCall) -> str | None:
-    if reason := call.why_not_with_heads():
+def _unsupported_reason(call: WriteCall) -> str | None:
+    if reason := call.unsupported_rank():
         return reason
     if (
         call.scale_cache is not None
@@ -102,6 +94,12 @@ def refusal(call: WriteCall) -> str | None:
     return None
 
 
+@kernel(
+    "write_cache",
+    "write_quantised_cache",
+    supports={"use_ue8m0"},
+    unsupported_reason=_unsupported_reason,
+)
 def write(call: WriteCall) -> None:
     if call.cache.numel() == 0 or call.rows.numel() == 0:
         return
@@ -109,7 +107,14 @@ def write(call: WriteCall) -> None:
     if scale_cache is None:
         cache, rows = (each.view(_OF_SIZE[each.itemsize]) for each in (cache, rows))
     pages, page_size, heads, width = cache.shape
-    shared = aligned(cache), loose(slots), aligned(rows[None]), varying(pages), page_size, heads
+    shared = (
+        views.bulk_view(cache),
+        views.small_view(slots),
+        views.bulk_view(rows[None]),
+        unspecialised(pages),
+        page_size,
+        heads,
+    )
     grid = (len(slots) * heads,)
     if scale_cache is None:
         _copy[grid](*shared, width, min(padded(width), _BLOCK), num_warps=2)
@@ -119,7 +124,7 @@ def write(call: WriteCall) -> None:
     at_once = min(padded(groups), max(1, _BLOCK // lanes))
     _quantise[grid](
         *shared,
-        loose(scale_cache),
+        views.small_view(scale_cache),
         groups,
         width // groups,
         at_once,
@@ -129,11 +134,17 @@ def write(call: WriteCall) -> None:
     )
 
 
+@kernel("positions_to_slots", supports={"query_lens", "layout"})
 def to_slots(call: SlotsCall) -> None:
     outer, inner, heads, k = call.indices.shape
     if 0 in (call.indices.numel(), call.batch.requests, call.batch.keys.capacity):
         call.out.fill_(-1)
         return
     _to_slots[outer * inner * heads, ceil_div(k, _BLOCK)](
-        batch_of(call.batch), loose(call.indices), loose(call.out), heads, varying(k), _BLOCK
+        batch_of(call.batch),
+        views.small_view(call.indices),
+        views.small_view(call.out),
+        heads,
+        unspecialised(k),
+        _BLOCK,
     )

@@ -146,8 +146,8 @@ def _fp8_from_bits(x: Value, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> Valu
 def deepseek_codes(x: Value, dtype: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Value:
     """Return the codes of each row of x, and its scale as [rows, 1]."""
     largest: tl.constexpr = 127.0 if dtype == tl.int8 else 448.0
-    peak = from_bits(tl.max(size_bits(x, True), 1, keep_dims=True))
-    scale = divided(tl.maximum(peak, 1e-4), largest)
+    amax = from_bits(tl.max(size_bits(x, True), 1, keep_dims=True))
+    scale = divided(tl.maximum(amax, 1e-4), largest)
     if POWER_OF_TWO:
         scale = up_to_power_of_two(scale)
     return to_codes(saturated_quotient(x, scale, largest), dtype), scale

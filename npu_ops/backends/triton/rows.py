@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from npu_ops import layout
-from npu_ops.backends.triton.views import Value, View, at, loose, plain, varying
+from npu_ops.backends.triton.views import Value, View, at, restored, small_view, unspecialised
 
 _REQUESTS_AT_ONCE = tl.constexpr(256)
 
@@ -30,20 +30,23 @@ class Batch(NamedTuple):
 
 def batch_of(batch: layout.Batch) -> Batch:
     def side(given: layout.Placement) -> Side:
-        views = loose(given.lens), loose(given.table)
-        sizes = varying(given.outer), varying(given.capacity)
+        views = small_view(given.lens), small_view(given.table)
+        sizes = unspecialised(given.outer), unspecialised(given.capacity)
         page_size = 0 if given.table is None else given.inner
         return Side(*views, *sizes, tl.constexpr(page_size), tl.constexpr(given.packed))
 
     sides = side(batch.queries), side(batch.keys)
     return Batch(
-        varying(batch.requests), *sides, loose(batch.key_ranges), tl.constexpr(batch.causal)
+        unspecialised(batch.requests),
+        *sides,
+        small_view(batch.key_ranges),
+        tl.constexpr(batch.causal),
     )
 
 
 @triton.jit
 def _length(side: Side, request: Value, mask: Value) -> Value:
-    length = plain(side.capacity)
+    length = restored(side.capacity)
     if side.lens is not None:
         length = tl.minimum(tl.maximum(tl.load(at(side.lens, request), mask, 0), 0), length)
     return length.to(tl.int64)
@@ -53,7 +56,7 @@ def _length(side: Side, request: Value, mask: Value) -> Value:
 def find_query(batch: Batch, row: Value) -> Value:
     """Return the row's outer and inner index, its request, that request's queries from the row on
     (0 or less for padding), and where its keys start if they are packed."""
-    requests, tokens = plain(batch.requests), plain(batch.queries.capacity)
+    requests, tokens = restored(batch.requests), restored(batch.queries.capacity)
     outer, inner = row // tokens, row % tokens
     request, first_query, first_key = outer, tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     if batch.queries.packed:
@@ -75,11 +78,12 @@ def find_query(batch: Batch, row: Value) -> Value:
 def find_row(batch: Batch, row: Value) -> Value:
     """As `find_query`, with the visible keys' start and end in place of the queries left."""
     outer, inner, request, left, first_key = find_query(batch, row)
-    start, end = tl.cast(0, tl.int64), _length(batch.keys, request, request < plain(batch.requests))
+    start = tl.cast(0, tl.int64)
+    end = _length(batch.keys, request, request < restored(batch.requests))
     if batch.causal:
         end -= left - 1
     if batch.keys.packed:
-        end = tl.minimum(end, plain(batch.keys.capacity) - first_key)
+        end = tl.minimum(end, restored(batch.keys.capacity) - first_key)
     if batch.ranges is not None:
         start = tl.maximum(start, tl.load(at(batch.ranges, outer, inner, 0)))
         end = tl.minimum(end, tl.load(at(batch.ranges, outer, inner, 1)))
@@ -93,7 +97,8 @@ def find_keys(keys: Side, request: Value, first_key: Value, positions: Value, ma
     """Return the outer and inner index of positions, and `mask` less those on no page."""
     if keys.table is not None:
         outer = tl.load(at(keys.table, request, positions // keys.page_size.value), mask, -1)
-        inner, mask = positions % keys.page_size.value, (outer >= 0) & (outer < plain(keys.outer))
+        inner = positions % keys.page_size.value
+        mask = (outer >= 0) & (outer < restored(keys.outer))
     elif keys.packed:
         outer, inner = 0 * positions, first_key + positions
     else:

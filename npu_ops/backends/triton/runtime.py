@@ -3,13 +3,12 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-
-from npu_ops.backends.interface import Call, Kernel
 
 _LEAST_CAPABILITY = (8, 9)  # older GPUs have no fp8
 
@@ -61,21 +60,9 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(*sizes, properties.major == 9)
 
 
-def kernel(module: str, run: str, refusal: str | None = None) -> Kernel:
-    @functools.cache
-    def found(name: str) -> Callable[[Call], Any]:
-        function: Callable[[Call], Any] = getattr(
-            importlib.import_module(f"{__package__}.{module}"), name
-        )
-        return function
-
-    def launch(call: Call) -> None:
-        # Triton launches on the current device. Its interpreter computes in NumPy, which warns.
-        on_gpu = call.device.type == "cuda"
-        with (
-            torch.cuda.device(call.device) if on_gpu else numpy.errstate(all="ignore"),
-            torch.no_grad(),
-        ):
-            found(run)(call)
-
-    return Kernel(launch, None if refusal is None else lambda call: found(refusal)(call))
+@contextmanager
+def context(device: torch.device) -> Iterator[None]:
+    # Triton launches on the current device. Its interpreter computes in NumPy, which warns.
+    current = torch.cuda.device(device) if device.type == "cuda" else numpy.errstate(all="ignore")
+    with current, torch.no_grad():
+        yield

@@ -9,37 +9,37 @@ from torch import Tensor
 Value: TypeAlias = tl.tensor  # a scalar, block or pointer inside a kernel
 
 
-def varying(size: int) -> int:
+def unspecialised(size: int) -> int:
     """Triton compiles again for an integer that is 1 or a multiple of 16. This one never is."""
     return ~(2 * size)
 
 
 @triton.jit
-def plain(size: Value) -> Value:
-    """Undo `varying`."""
+def restored(size: Value) -> Value:
+    """Undo `unspecialised`."""
     return ~size >> 1
 
 
 class View(NamedTuple):
     base: Value
     strides: tuple[int, ...]
-    is_loose: tl.constexpr
+    is_unspecialised: tl.constexpr
 
 
 @overload
-def aligned(tensor: Tensor) -> View: ...
+def bulk_view(tensor: Tensor) -> View: ...
 @overload
-def aligned(tensor: None) -> None: ...
-def aligned(tensor: Tensor | None) -> View | None:
+def bulk_view(tensor: None) -> None: ...
+def bulk_view(tensor: Tensor | None) -> View | None:
     """For bulk data: the compiler sees the strides' alignment, and so can use wide loads."""
     return None if tensor is None else View(tensor, _four(tensor.stride()), tl.constexpr(False))
 
 
-def loose(tensor: Tensor | None) -> View | None:
+def small_view(tensor: Tensor | None) -> View | None:
     """For small tensors, whose strides change with the lengths."""
     if tensor is None:
         return None
-    return View(tensor, tuple(map(varying, _four(tensor.stride()))), tl.constexpr(True))
+    return View(tensor, tuple(map(unspecialised, _four(tensor.stride()))), tl.constexpr(True))
 
 
 def _four(strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ def _four(strides: tuple[int, ...]) -> tuple[int, ...]:
 def at(view: View, i: Value, j: Value = 0, k: Value = 0, channel: Value = 0) -> Value:
     """The address of an element, with 64-bit offsets."""
     a, b, c, d = view.strides
-    if view.is_loose:
+    if view.is_unspecialised:
         a, b, c, d = ~a >> 1, ~b >> 1, ~c >> 1, ~d >> 1
     row = tl.cast(i, tl.int64) * a + tl.cast(j, tl.int64) * b + tl.cast(k, tl.int64) * c
     return view.base + row + tl.cast(channel, tl.int64) * d

@@ -1,3 +1,5 @@
+"""The stand-in's sparse flash attention, on plain or on quantised keys."""
+
 from typing import Any
 
 import torch
@@ -5,11 +7,11 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops._core.constraints import why_not
+from npu_ops._core.constraints import unsupported
 from npu_ops.backends.ascend.chips import ABSORBED_MLA, PER_TILE
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
-from npu_ops.formats import quantised as codes
+from npu_ops.formats import quantised as formats
 from npu_ops.layout import describe_batch, from_canonical, to_canonical
 
 _VENDOR_NAMES = {"indices": "sparse_indices", "scale": "scale_value"} | _lengths.names("kv")
@@ -50,7 +52,9 @@ def npu_sparse_flash_attention(
         for name, tensor in given.items():
             _chip.require(name, tensor.dtype, (query.dtype,))
         if value is not None and _chip.has_values(value) and not value.is_set_to(key):
-            _chip.enforce(_chip.current.said("value: expected the same tensor as key, got another"))
+            _chip.enforce(
+                _chip.current.first_limit("value: expected the same tensor as key, got another")
+            )
         if block_table is not None:
             _chip.require("return_softmax_lse, with PA_BSND", with_lse, (False,))
     _enforce_limits(inputs, sparse_block_size, attention_mode, quantised=False)
@@ -107,7 +111,7 @@ def npu_kv_quant_sparse_flash_attention(
         ("value's rows", list(value.shape[:-1]), list(key.shape[:-1])),
         ("query's channels", query.shape[-1] if query.ndim else 0, 576),
     ):
-        _chip.enforce(why_not(name, option, (only,)))
+        _chip.enforce(unsupported(name, option, (only,)))
     checks.check_least_rank("key", key, 3, "[..., 1, 656]")
     checks.check_dtype("query", query.dtype, (torch.float16, torch.bfloat16))
     if _chip.current is not None:
@@ -125,26 +129,26 @@ def npu_kv_quant_sparse_flash_attention(
 
 
 def _unpacked(rows: Tensor, number: int | None, rope_dtype: torch.dtype) -> dict[str, Any]:
-    checks.check_dtype("key", rows.dtype, (torch.int8, torch.float8_e4m3fn, codes.HIFLOAT8))
+    checks.check_dtype("key", rows.dtype, (torch.int8, torch.float8_e4m3fn, formats.HIFLOAT8))
     paged = rows[None] if rows.ndim == 3 else rows
     views: Any = npu_ops.packed_views(paged, "ascend_mla", rope_dtype=rope_dtype)
     values, scales, rope = (each[0] if rows.ndim == 3 else each for each in views)
     values = _chip.decoded("key_dtype", number, values.view(rows.dtype))
-    if rows.dtype == codes.HIFLOAT8:
+    if rows.dtype == formats.HIFLOAT8:
         values, scales = (values.unflatten(-1, (4, -1)) * scales[..., None]).flatten(-2), None
     return {"key": values, "value": values, "key_scale": scales, "key_rope": rope}
 
 
 def _enforce_limits(inputs: dict[str, Any], block: int, mode: int, quantised: bool) -> None:
     block = checks.as_size("sparse_block_size", block, 1, 128)
-    _chip.enforce(why_not("attention_mode", mode, (0, ABSORBED_MLA)))
+    _chip.enforce(unsupported("attention_mode", mode, (0, ABSORBED_MLA)))
     if (chip := _chip.current) is None:
         return
     query, key, page_size = inputs["query"], inputs["key"], _chip.page_size(inputs)
     widths = query.shape[-1], inputs["query_rope"].shape[-1:].numel()
     sizes = query.shape[-2], key.shape[-2], *widths, page_size
     _chip.require("attention_mode", mode, (ABSORBED_MLA,))
-    _chip.enforce(chip.why_not_attention(query.dtype, *sizes, inputs.get("sinks") is not None))
+    _chip.enforce(chip.unsupported_attention(query.dtype, *sizes, inputs.get("sinks") is not None))
     most = min(16, chip.sparse_block) if quantised else chip.sparse_block
     blocks = [1 << i for i in range(most.bit_length()) if (page_size or 0) % (1 << i) == 0]
     _chip.require("sparse_block_size", block, blocks)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops._core.constraints import why_not
+from npu_ops._core.constraints import unsupported
 from npu_ops.backends.ascend.chips import Chip
 from npu_ops.errors import ParametersInvalid
-from npu_ops.formats import quantised as codes
+from npu_ops.formats import quantised as formats
 
 current: Chip | None = None
-[_HIFLOAT8_NUMBER] = codes.FORMATS[codes.HIFLOAT8].numbers
+[_HIFLOAT8_NUMBER] = formats.FORMATS[formats.HIFLOAT8].numbers
 
 
 def enforce(reason: str | None) -> None:
@@ -28,7 +28,7 @@ def enforce(reason: str | None) -> None:
 def require(name: str, value: object, choices: Collection[object]) -> None:
     """Enforce a limit, if a chip is named."""
     if current is not None:
-        enforce(current.said(why_not(name, value, choices)))
+        enforce(current.first_limit(unsupported(name, value, choices)))
 
 
 def require_int32(name: str, value: object) -> None:
@@ -51,8 +51,8 @@ def page_size(inputs: dict[str, Any]) -> int | None:
 
 def decoded(name: str, number: int | None, tensor: Tensor) -> Tensor:
     """hifloat8 comes as uint8, and is the only dtype that has to be named. bfloat16 holds it."""
-    stored = tensor.dtype == codes.HIFLOAT8
-    enforce(why_not(name, number, (_HIFLOAT8_NUMBER if stored else None,)))
+    stored = tensor.dtype == formats.HIFLOAT8
+    enforce(unsupported(name, number, (_HIFLOAT8_NUMBER if stored else None,)))
     if not stored:
         return tensor
     one = tensor.new_ones(1, 1, dtype=torch.float32)

@@ -1,3 +1,5 @@
+"""The stand-in's two lightning indexers."""
+
 from typing import Any
 
 import torch
@@ -5,7 +7,7 @@ from torch import Tensor
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops._core.constraints import listed, why_not
+from npu_ops._core.constraints import listed, unsupported
 from npu_ops.backends.ascend.chips import HALVES
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
@@ -81,8 +83,8 @@ def npu_quant_lightning_indexer(
     )
     inputs["causal"] = _lengths.is_causal(sparse_mode, pre_tokens, next_tokens)
     inputs["rounding"] = "ascend" if query.dtype == torch.int8 else "fp32"
-    _chip.enforce(why_not("query_quant_mode", query_quant_mode, (0,)))
-    _chip.enforce(why_not("key_quant_mode", key_quant_mode, (0,)))
+    _chip.enforce(unsupported("query_quant_mode", query_quant_mode, (0,)))
+    _chip.enforce(unsupported("key_quant_mode", key_quant_mode, (0,)))
     if _chip.current is not None:
         _enforce_shapes(inputs, sparse_count)
         _enforce_factors(query.dtype, weights, query_dequant_scale, key_dequant_scale)
@@ -96,7 +98,7 @@ def _enforce_shapes(inputs: dict[str, Any], k: int) -> None:
     query, page_size = inputs["query"], _chip.page_size(inputs)
     k = checks.as_integer("sparse_count", k)
     heads, width = query.shape[-2:]
-    _chip.enforce(_chip.current.why_not_indexer(query.dtype, heads, width, page_size, k))
+    _chip.enforce(_chip.current.unsupported_indexer(query.dtype, heads, width, page_size, k))
 
 
 def _enforce_factors(dtype: torch.dtype, *factors: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops._core.checks import Integers
-from npu_ops._core.constraints import why_not
+from npu_ops._core.constraints import unsupported
 from npu_ops.compat.torch_npu import _chip
 
 ALL_TOKENS = 2**63 - 1
@@ -23,9 +23,9 @@ def names(key_suffix: str) -> dict[str, str]:
 
 
 def is_causal(sparse_mode: int, pre_tokens: int, next_tokens: int) -> bool:
-    _chip.enforce(why_not("sparse_mode", sparse_mode, (_NO_MASK, _CAUSAL)))
-    _chip.enforce(why_not("pre_tokens", pre_tokens, (ALL_TOKENS,)))
-    _chip.enforce(why_not("next_tokens", next_tokens, (ALL_TOKENS,)))
+    _chip.enforce(unsupported("sparse_mode", sparse_mode, (_NO_MASK, _CAUSAL)))
+    _chip.enforce(unsupported("pre_tokens", pre_tokens, (ALL_TOKENS,)))
+    _chip.enforce(unsupported("next_tokens", next_tokens, (ALL_TOKENS,)))
     return sparse_mode == _CAUSAL
 
 
@@ -49,7 +49,9 @@ def batch_keywords(
     given = {query_name: query_lens, key_name: key_lens, "block_table": block_table}
     for name, value in given.items():
         _chip.require_int32(name, value)
-    tensors = {name: checks.as_integers(name, value, query) for name, value in given.items()}
+    tensors = {
+        name: None if x is None else checks.as_integers(name, x, query) for name, x in given.items()
+    }
     counts = [len(x) for x in tensors.values() if x is not None and x.ndim]
     for name, side in ((query_name, layout), (key_name, key_layout)):
         if side == "TND" and (ends := tensors[name]) is not None:

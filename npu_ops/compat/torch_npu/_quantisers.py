@@ -1,3 +1,5 @@
+"""The stand-in's block and per-row quantisers."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -5,7 +7,7 @@ from torch.nn.functional import pad
 import npu_ops
 from npu_ops._core import checks
 from npu_ops.compat.torch_npu import _chip
-from npu_ops.formats import quantised as codes
+from npu_ops.formats import quantised as formats
 
 _A2_COLUMNS = 128
 
@@ -25,9 +27,9 @@ def npu_dynamic_block_quant(
     if chip is not None:
         dtypes = checks.as_tensor("x", x).dtype, _stored(dst_type)
         _chip.enforce(
-            chip.why_not_block_quant(*dtypes, row_block_size, col_block_size, dst_type_max)
+            chip.unsupported_block_quant(*dtypes, row_block_size, col_block_size, dst_type_max)
         )
-        _chip.require("round_mode", round_mode, (codes.FORMATS[dtypes[1]].round_mode,))
+        _chip.require("round_mode", round_mode, (formats.FORMATS[dtypes[1]].round_mode,))
     results = npu_ops.npu_dynamic_block_quant(  # it checks the rest, whichever results are kept
         x,
         min_scale=min_scale,
@@ -68,7 +70,7 @@ def npu_dynamic_quant(
         dtype = checks.as_tensor("input", input).dtype
         smooth = checks.as_optional_tensor("smooth_scales", smooth_scales)
         dtypes = dtype, None if smooth is None else smooth.dtype, _stored(dst_type)
-        _chip.enforce(chip.why_not_dynamic_quant(*dtypes, quant_mode, dst_type_max))
+        _chip.enforce(chip.unsupported_dynamic_quant(*dtypes, quant_mode, dst_type_max))
         _chip.require_int32("group_index", group_index)
     return npu_ops.npu_dynamic_quant(
         input,
@@ -82,4 +84,4 @@ def npu_dynamic_quant(
 
 
 def _stored(dst_type: torch.dtype | int | None) -> torch.dtype:
-    return torch.int8 if dst_type is None else codes.stored_dtype(codes.as_number(dst_type))
+    return torch.int8 if dst_type is None else formats.stored_dtype(formats.as_number(dst_type))

@@ -1,3 +1,5 @@
+"""The stand-in's scatter into a cache."""
+
 import torch
 from torch import Tensor
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from npu_ops._core.torch_private import has_forward_hooks
 from npu_ops.integrations.transformers import forwards
 
-_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _STOCK_PACKAGES = "transformers.models.", "torch.nn.modules."
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it runs others' code. accelerate's moving of tensors does not count."""
-    if module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS):
+    if has_forward_hooks(module):
         return True
     hook = vars(module).get("_hf_hook")
     return hook is not None and type(hook).__name__ != "AlignDevicesHook"

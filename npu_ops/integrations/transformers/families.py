@@ -6,7 +6,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from npu_ops._core import checks
+from npu_ops._core import checks, torch_private
 from npu_ops.integrations.transformers.releases import check_release
 
 
@@ -52,7 +52,7 @@ def family_of(decoder: PreTrainedModel) -> Family:
 
 def attentions_of(decoder: Any) -> list[Any]:
     layers = decoder.layers[: decoder.config.num_hidden_layers]
-    return [getattr(layer.self_attn, "_orig_mod", layer.self_attn) for layer in layers]
+    return [torch_private.uncompiled(layer.self_attn) for layer in layers]
 
 
 def patch_on(decoder: PreTrainedModel) -> Patch | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from npu_ops._core import checks
 from npu_ops.cache import PagedCache
 from npu_ops.cache.layout import FilePath
-from npu_ops.formats.keys import DTYPES
+from npu_ops.formats.keys import FLOAT_DTYPES
 from npu_ops.integrations.transformers import attachments, families
 from npu_ops.integrations.transformers.padding import Padding, read_mask
 from npu_ops.integrations.transformers.pooled_cache import PooledCache
@@ -151,7 +151,7 @@ def _streams_of(
     attention: Any, device: torch.device, index_dtype: torch.dtype | None
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     dtype = next(attention.kv_a_layernorm.parameters()).dtype
-    checks.check_dtype("model", dtype, DTYPES)
+    checks.check_dtype("model", dtype, FLOAT_DTYPES)
     streams: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
         "latent": ((1, attention.kv_lora_rank), dtype),
         "rope": ((1, attention.qk_rope_head_dim), dtype),

@@ -79,10 +79,8 @@ class ModelCache(PooledCache):
         self, side: str, layer: int, states: Tensor, rows: int, first: int, tokens: int
     ) -> Tensor:
         pool, form = self.pool, self._formats[name := f"{side}.{layer}"]
-        shape, device = (
-            (rows, form.num_kv_heads, tokens, form.head_dim),
-            pool._storage.devices[name],
-        )
+        shape = (rows, form.num_kv_heads, tokens, form.head_dim)
+        device = pool._storage.devices[name]
         checks.check_tensor(f"{side}_states", states, shape, checks.WIDE_FLOAT_DTYPES, device)
         # Contiguous, as transformers' own caches return it: some models take views of it.
         history = states.new_empty(rows, form.num_kv_heads, first + tokens, form.head_dim)

@@ -7,9 +7,9 @@ import torch
 from transformers import DynamicCache
 
 from npu_ops._core import checks
+from npu_ops.formats.keys import QUANTISED_DTYPES
 from npu_ops.integrations.transformers import attention, families, forwards, indexer
 from npu_ops.integrations.transformers.latent_cache import LatentCache
-from npu_ops.ops.attention.inputs import CODES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _FORWARD_ARGUMENTS = (
@@ -39,7 +39,7 @@ def patch(model: Model, *, index_dtype: torch.dtype | None = None) -> Model:
     """
     decoder = families.decoder_of(model)
     if index_dtype is not None:
-        checks.check_dtype("index_dtype", index_dtype, CODES)
+        checks.check_dtype("index_dtype", index_dtype, QUANTISED_DTYPES)
     family, attentions = families.family_of(decoder), families.attentions_of(decoder)
     _drop_old_patch(decoder)
     for module in attentions:

@@ -1,4 +1,4 @@
-"""The calls of sparse attention, and of the ops that find and fill a cache's slots."""
+"""The calls of attention, as every back end receives them."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,25 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops.layout import Batch, from_canonical, is_alias
+from npu_ops._core.torch_private import is_alias
+from npu_ops.layout import Batch, check_indices
+
+# What every kernel of sparse_attention implements. Each adds the other options that it does.
+SPARSE_OPTIONS = frozenset(
+    {
+        "query_rope",
+        "key_rope",
+        "key_scale",
+        "value_scale",
+        "query_lens",
+        "key_lens",
+        "block_table",
+        "layout",
+        "causal",
+        "sinks",
+        "return_lse",
+    }
+)
 
 
 class SparseCall(NamedTuple):
@@ -51,89 +69,31 @@ class SparseCall(NamedTuple):
             request, live = self.batch.live_rows(self.device)
             keys = self.batch.keys.lengths(self.device)[request][..., None, None]
             bad = live[..., None, None] & ((self.indices < -1) | (self.indices >= keys))
-            _check_indices(self.indices, bad, self.layout, "a position below its request's length")
+            check_indices(self.indices, bad, self.layout, "a position below its request's length")
 
 
-class SlotsCall(NamedTuple):
-    batch: Batch  # its keys have a table and no lengths
-    indices: Tensor  # [outer, inner, heads, k]
-    out: Tensor  # likewise
-    layout: str  # for error messages alone
-
-    @property
-    def device(self) -> torch.device:
-        return self.indices.device
-
-    def check_values(self) -> None:
-        self.batch.queries.check_values()
-        keys, indices = self.batch.keys, self.indices.long()
-        request, live = self.batch.live_rows(self.device)
-        used = live[..., None, None] & (indices != -1)
-        outside = used & ((indices < 0) | (indices >= keys.capacity))
-        _check_indices(indices, outside, self.layout, f"a position below {keys.capacity}")
-        assert keys.table is not None
-        read = torch.zeros_like(keys.table, dtype=torch.bool)
-        read[request[..., None, None].expand_as(used)[used], indices[used] // keys.inner] = True
-        bad = read & ((keys.table < 0) | (keys.table > checks.INT32_MAX))
-        checks.check_entries("block_table", keys.table, bad, "a page id, since a position is on it")
-
-
-class WriteCall(NamedTuple):
-    cache: Tensor  # [pages, page_size, ...]
-    slots: Tensor  # [tokens]
-    rows: Tensor  # [tokens, ...]
-    scale_cache: Tensor | None = None  # [pages, page_size, ..., groups]: then rows are quantised
-    power_of_two: bool = False
-
-    @property
-    def device(self) -> torch.device:
-        return self.cache.device
-
-    def why_not_with_heads(self) -> str | None:
-        return None if self.cache.ndim <= 4 else "it takes rows of up to 2 dimensions"
-
-    def with_heads(self) -> "WriteCall":
-        """View rows of up to 2 dimensions as [heads, width]."""
-        scales = None if self.scale_cache is None else _with_heads(self.scale_cache, 2)
-        cache, rows = _with_heads(self.cache, 2), _with_heads(self.rows, 1)
-        return self._replace(cache=cache, rows=rows, scale_cache=scales)
-
-    def check_values(self) -> None:
-        _check_slots(self.slots, self.cache)
-
-
-class PrologCall(NamedTuple):
-    query: Tensor  # [tokens, heads, width]
-    key: Tensor  # [tokens, width]
-    weights: Tensor  # [tokens, heads]
-    cos: Tensor  # [tokens, pairs]
-    sin: Tensor
-    norm_weight: Tensor
-    norm_bias: Tensor
-    key_cache: Tensor  # [pages, page_size, 1, width]
-    key_scale_cache: Tensor | None  # [pages, page_size, 1, 1], for codes
-    slots: Tensor
-    out: Tensor  # these three are contiguous
-    query_scale: Tensor | None
-    weights_out: Tensor
-    interleaved: bool
-    rope_last: bool
-    hadamard: bool
-    power_of_two: bool
-    eps: float
+class AttendCall(NamedTuple):
+    query: Tensor  # [queries, query heads, width]: those of the last tokens
+    keys: Tensor  # [pages, page size, KV heads, a contiguous row]
+    values: Tensor
+    key_mode: str
+    value_mode: str
+    block_table: Tensor  # [entries]
+    length: Tensor  # [1]
+    scale: float
+    causal: bool
+    out: Tensor  # like query, contiguous
 
     @property
     def device(self) -> torch.device:
         return self.query.device
 
     def check_values(self) -> None:
-        _check_slots(self.slots, self.key_cache)
-
-
-def _with_heads(tensor: Tensor, leading: int) -> Tensor:
-    while tensor.ndim < leading + 2:
-        tensor = tensor.unsqueeze(leading)
-    return tensor
+        (pages, page_size), table = self.keys.shape[:2], self.block_table
+        checks.check_lengths("length", self.length, min(len(table) * page_size, checks.INT32_MAX))
+        used = torch.arange(len(table), device=self.device) * page_size < self.length
+        bad = used & ((table < 0) | (table >= pages))
+        checks.check_entries("block_table", table, bad, f"a page from 0 to {pages - 1}")
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
@@ -141,14 +101,3 @@ def _same(first: Tensor | None, second: Tensor | None) -> bool:
         return first is second
     views = [(x.dtype, x.shape, x.stride(), x.storage_offset()) for x in (first, second)]
     return views[0] == views[1] and is_alias(first, second)
-
-
-def _check_indices(indices: Tensor, bad: Tensor, layout: str, expected: str) -> None:
-    as_given = (from_canonical(each, layout) for each in (indices, bad))
-    checks.check_entries("indices", next(as_given), next(as_given), f"-1 or {expected}")
-
-
-def _check_slots(slots: Tensor, cache: Tensor) -> None:
-    count, wide = cache.shape[0] * cache.shape[1], slots.long()
-    expected = f"-1 or one of the cache's {count} slots"
-    checks.check_entries("slots", slots, (wide < -1) | (wide >= count), expected)

@@ -1,17 +1,59 @@
-"""sparse_attention."""
+"""Attention over the keys that an indexer selected."""
 
-from typing import Any, Literal, overload
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
+from npu_ops._core.annotations import Converter, Finite
 from npu_ops._core.checks import Integers
-from npu_ops._core.op import Run
-from npu_ops.layout import to_canonical
-from npu_ops.ops.attention import inputs as sparse_inputs
+from npu_ops._core.op import Arguments, Out, Outputs, Sample, Sampler, op, samples
+from npu_ops.formats.keys import FLOAT_DTYPES, QUANTISED_DTYPES
+from npu_ops.layout import Layout, to_canonical
+from npu_ops.ops.attention.calls import SparseCall
+from npu_ops.ops.attention.inputs import check_and_convert
+from npu_ops.ops.kv_cache.packed_views import packed_views
+from npu_ops.ops.kv_cache.slots import selection
+from npu_ops.ops.kv_cache.write import PAGE_SIZE, PAGES
+
+
+def _as_value_scale(
+    name: str, scale: object, value: Tensor, key: Tensor, key_scale: Tensor | None
+) -> Tensor | None:
+    return key_scale if value is key and scale is None else checks.as_optional_tensor(name, scale)
+
+
+_ValueScale = Annotated[
+    Tensor | None, Converter("Tensor?", _as_value_scale, reads=("value", "key", "key_scale"))
+]
+
+
+def _prepare(args: Arguments, outputs: Outputs) -> SparseCall:
+    call, rows = check_and_convert(args), tuple(args.query.shape[:-1])
+    out = outputs.allocate("out", (*rows, call.value.shape[3]), args.query.dtype)
+    lse = outputs.allocate("lse", rows, torch.float32) if args.return_lse else None
+    return call._replace(out=to_canonical(out, args.layout), lse=to_canonical(lse, args.layout))
+
+
+class _Options(TypedDict, total=False):
+    """The other keywords, for the overloads."""
+
+    query_rope: Tensor | None
+    key_rope: Tensor | None
+    key_scale: Tensor | None
+    value_scale: _ValueScale
+    query_lens: Integers | None
+    key_lens: Integers | None
+    block_table: Integers | None
+    layout: Layout
+    causal: bool
+    sinks: Tensor | None
+    out: Tensor | None
+    backend: str | None
 
 
 @overload
@@ -20,10 +62,10 @@ def sparse_attention(
     key: Tensor,
     value: Tensor,
     indices: Integers,
-    scale: float,
+    scale: Finite,
     *,
     return_lse: Literal[False] = False,
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 @overload
 def sparse_attention(
@@ -31,10 +73,10 @@ def sparse_attention(
     key: Tensor,
     value: Tensor,
     indices: Integers,
-    scale: float,
+    scale: Finite,
     *,
     return_lse: Literal[True],
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def sparse_attention(
@@ -42,26 +84,27 @@ def sparse_attention(
     key: Tensor,
     value: Tensor,
     indices: Integers,
-    scale: float,
+    scale: Finite,
     *,
     return_lse: bool,
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def sparse_attention(  # type: ignore[misc]
+@op(_prepare, out=Out(("out", "lse?"), flag="return_lse", second_shape=lambda out: out.shape[:-1]))
+def sparse_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     indices: Integers,
-    scale: float,
+    scale: Finite,
     *,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
     key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
+    value_scale: _ValueScale = None,
     query_lens: Integers | None = None,
     key_lens: Integers | None = None,
     block_table: Integers | None = None,
-    layout: str = "BSND",
+    layout: Layout = "BSND",
     causal: bool = True,
     sinks: Tensor | None = None,
     return_lse: bool = False,
@@ -97,48 +140,30 @@ def sparse_attention(  # type: ignore[misc]
         ParametersInvalid: For a bad argument, before anything is written.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    return_lse = checks.as_flag("return_lse", return_lse)
-    parts, integers = (
-        (query_rope, key_rope, key_scale, value_scale),
-        (query_lens, key_lens, block_table),
-    )
-    arguments = (
-        *sparse_inputs.for_schema(
-            query, key, value, indices, scale, parts, integers, layout, causal, sinks
-        ),
-        return_lse,
-        dispatch.as_backend_name(backend),
-    )
-    if out is None:
-        results = _op(*arguments)
-    else:
-        lse = query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
-        _op_into(checks.as_tensor("out", out), lse, *arguments)
-        results = [out, lse]
-    return (results[0], results[1]) if return_lse else results[0]
 
 
-def _attend(
-    run: Run, given_out: Tensor | None, given_lse: Tensor | None, *given: Any
-) -> list[Tensor]:
-    *shared, return_lse, backend = given
-    call, query = sparse_inputs.check_and_convert(*shared), shared[0]
-    shape = tuple(query.shape[:-1])
-    out = library.output(
-        "out", given_out, (*shape, call.value.shape[3]), query.dtype, query, shared
-    )
-    call = call._replace(out=to_canonical(out, call.layout))
-    lse = None
-    if return_lse:
-        lse = library.output("lse", given_lse, shape, torch.float32, query, (given_out, *shared))
-        call = call._replace(lse=to_canonical(lse, call.layout))
-    run("sparse_attention", call, backend)
-    out = library.deliver(out, given_out)
-    return [out] if lse is None else [out, library.deliver(lse, given_lse)]
-
-
-_ARGUMENTS = f"{sparse_inputs.SCHEMA}, bool return_lse=False, str? backend=None"
-_op = library.register("sparse_attention", _ARGUMENTS, "Tensor[]", _attend, outs=2)
-_op_into = library.register_into(
-    "sparse_attention", "Tensor(a!) out, Tensor(b!)? lse", _ARGUMENTS, _attend
-)
+@samples(sparse_attention, tolerance=1e-4)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    """Absorbed MLA on plain and on packed rows, and grouped heads of odd widths."""
+    for dtype in (torch.bfloat16, *QUANTISED_DTYPES):
+        sample, normal = selection(sampler, 1), partial(sampler.normal, dtype=torch.bfloat16)
+        query, rows = normal(3, 2, sampler.size(16, most=17), 576), normal(PAGES, PAGE_SIZE, 1, 576)
+        key, scales, rope = rows[..., :512], None, rows[..., 512:]
+        if dtype in QUANTISED_DTYPES:
+            cache = rows.new_empty(PAGES, PAGE_SIZE, 1, 656, dtype=dtype)
+            values = key * 20, normal(PAGES, PAGE_SIZE, 1, 4).abs() / 20, rope
+            parts: Any = zip(packed_views(cache, "ascend_mla"), values, strict=True)
+            key, scales, rope = (view.copy_(part) for view, part in parts)
+        sample |= {"query": query[..., :512], "query_rope": query[..., 512:], "scale": 0.05}
+        yield sample | {"key": key, "value": key, "key_rope": rope, "key_scale": scales}
+    for stored in (None, sampler.pick(*QUANTISED_DTYPES)):
+        sample = selection(sampler, 2)
+        dtype = sampler.pick(*FLOAT_DTYPES)
+        heads = sampler.pick(6, 18)
+        widths = {"key": sampler.size(38, multiple=2), "value": sampler.size(24, multiple=2)}
+        for name, width in widths.items():
+            sample[name] = sampler.normal(PAGES, PAGE_SIZE, 2, width, dtype=stored or dtype)
+            if stored is not None:
+                sample[f"{name}_scale"] = sampler.normal(PAGES, PAGE_SIZE, 2, 2).abs()
+        sample |= {"query": sampler.normal(3, 2, heads, widths["key"], dtype=dtype), "scale": 0.2}
+        yield sample | {"sinks": sampler.normal(heads), "return_lse": True}

@@ -1,4 +1,4 @@
-"""The calls of the indexer and of top-k."""
+"""The calls of the indexer, its prolog and top-k, as every back end receives them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops.formats.keys import KeyFormat
 from npu_ops.layout import Batch
+from npu_ops.ops.kv_cache.calls import check_slots
+
+SELECTING_OPS = ("lightning_indexer", "lightning_indexer_decode")
+# What every indexer kernel implements. Each adds the other options that it does.
+INDEXER_OPTIONS = frozenset(
+    {"query_scale", "key_scale", "query_lens", "key_lens", "block_table", "layout"}
+    | {"top_k", "selected_count", "sorted", "rounding=ascend"}
+    | {"unroll_list", "tiles", "cube_l1_reuse_setting", "vec_nbuffer_setting"}  # never in a result
+)
+PROLOG_OPTIONS = frozenset({"eps", "interleaved", "rope_last", "hadamard", "use_ue8m0"})
 
 
 class IndexerInputs(NamedTuple):
@@ -17,7 +28,12 @@ class IndexerInputs(NamedTuple):
     weights: Tensor  # [outer, inner, heads]
     query_scale: Tensor | None  # [outer, inner, heads]
     key_scale: Tensor | None  # [outer, inner, 1]
-    ascend_rounding: bool
+    rounding: str
+    format: KeyFormat  # of the query and the key
+
+    @property
+    def ascend_rounding(self) -> bool:
+        return self.rounding == "ascend"
 
 
 @dataclass(frozen=True)  # PyPTO would turn a NamedTuple into a plain tuple
@@ -74,3 +90,31 @@ class TopkCall(NamedTuple):
     def check_values(self) -> None:
         if self.lengths is not None:
             checks.check_lengths("lengths", self.lengths, self.scores.shape[1])
+
+
+class PrologCall(NamedTuple):
+    query: Tensor  # [tokens, heads, width]
+    key: Tensor  # [tokens, width]
+    weights: Tensor  # [tokens, heads]
+    cos: Tensor  # [tokens, pairs]
+    sin: Tensor
+    norm_weight: Tensor
+    norm_bias: Tensor
+    key_cache: Tensor  # [pages, page_size, 1, width]
+    key_scale_cache: Tensor | None  # [pages, page_size, 1, 1], for codes
+    slots: Tensor
+    query_out: Tensor  # these three are contiguous
+    query_scale: Tensor | None
+    weights_out: Tensor
+    interleaved: bool
+    rope_last: bool
+    hadamard: bool
+    power_of_two: bool
+    eps: float
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    def check_values(self) -> None:
+        check_slots(self.slots, self.key_cache)

@@ -1,12 +1,13 @@
 """The tiling options of lightning_indexer_decode."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
 
 from npu_ops._core import checks
+from npu_ops._core.annotations import Converter
 from npu_ops.ops.indexer.calls import Tiling
 
 _FIXPIPE_SCALE = 1 / 2048
@@ -14,12 +15,6 @@ _TUNED = Tiling()
 _PASS_SETTINGS = ("cube_l1_reuse_setting", "vec_nbuffer_setting")
 _LARGEST_SIZE = 1 << 20
 
-# A tiling as a schema can hold it: unroll_list; s1_tile, topk_tile, c1_tile and c2_tile end to
-# end; and each pass setting as key, value, key, value. None stands for the default.
-SCHEMA = (
-    "int[]? unroll_list=None, int[]? tiles=None, int[]? cube_l1_reuse_setting=None, "
-    "int[]? vec_nbuffer_setting=None"
-)
 Sizes = list[int] | None
 
 
@@ -54,24 +49,30 @@ class LightningIndexerConfigs:
     pg_upper_bound: int = 131072
 
 
-def for_schema(unroll_list: Any, configs: Any) -> tuple[Sizes, Sizes, Sizes, Sizes]:
-    """Check what a user passed, and turn it into SCHEMA's arguments."""
-    if unroll_list is not None:
-        _check_sizes("unroll_list", unroll_list)
-        unroll_list = [int(size) for size in unroll_list]
+def as_unroll_list(name: str, sizes: Any) -> list[int]:
+    _check_sizes(name, sizes)
+    return [int(size) for size in sizes]
+
+
+def flattened(name: str, configs: Any) -> tuple[Sizes, Sizes, Sizes]:
+    """Return what a schema can hold: s1_tile, topk_tile, c1_tile and c2_tile end to end, and each
+    pass setting as key, value, key, value. None stands for the default."""
     if configs is None:
-        return unroll_list, None, None, None
+        return None, None, None
     _check_configs(configs)
     tiles = [configs.s1_tile, configs.topk_tile, *configs.c1_tile, *configs.c2_tile]
-    cube, vector = (_flat_setting(configs, name) for name in _PASS_SETTINGS)
-    return unroll_list, [int(size) for size in tiles], cube, vector
+    cube, vector = (_flat_setting(configs, setting) for setting in _PASS_SETTINGS)
+    return [int(size) for size in tiles], cube, vector
 
 
-def from_schema(unroll_list: Sizes, tiles: Sizes, *settings: Sizes) -> Tiling:
+UnrollList = Annotated[Sequence[int], Converter("int[]", as_unroll_list)]
+Configs = Annotated[object, Converter("int[]?", flattened, expands_to=("tiles", *_PASS_SETTINGS))]
+
+
+def as_tiling(unroll_list: Sequence[int] | None, tiles: Sizes, *settings: Sizes) -> Tiling:
     given: dict[str, Any] = {}
     if unroll_list is not None:
-        _check_sizes("unroll_list", unroll_list)
-        given["unroll_list"] = tuple(unroll_list)
+        given["unroll_list"] = tuple(as_unroll_list("unroll_list", unroll_list))
     if tiles is not None:
         _check_sizes("tiles", tiles, 14)
         given.update(s1_tile=tiles[0], topk_tile=tiles[1])

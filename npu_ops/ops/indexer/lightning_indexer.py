@@ -1,17 +1,53 @@
-"""lightning_indexer and lightning_indexer_scores."""
+"""The lightning indexer: each query's scores over its keys, and the positions of the best."""
 
-from typing import Any, Literal, overload
+from collections.abc import Iterator
+from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from npu_ops import dispatch
-from npu_ops._core import checks
-from npu_ops._core import op as library
+from npu_ops._core.annotations import Count
 from npu_ops._core.checks import Integers
-from npu_ops._core.op import Run
-from npu_ops.ops.indexer import inputs as indexer_inputs
+from npu_ops._core.op import Arguments, Out, Outputs, Sample, Sampler, op, samples
+from npu_ops.layout import Layout
 from npu_ops.ops.indexer.calls import IndexerCall
+from npu_ops.ops.indexer.inputs import Rounding, check_and_convert
+from npu_ops.ops.indexer.random_inputs import scoring_samples
+
+_SCHEMA_ORDER = "query key weights query_scale key_scale query_lens key_lens block_table key_ranges"
+
+
+def _prepare_selection(args: Arguments, outputs: Outputs) -> IndexerCall:
+    inputs, rows = check_and_convert(args)
+    shape = *rows, args.top_k
+    indices = outputs.allocate("out", shape, torch.int32)
+    scores = outputs.allocate("out_scores", shape, torch.float32) if args.return_scores else None
+    return IndexerCall(inputs, indices, scores, args.sorted)
+
+
+def _prepare_scores(args: Arguments, outputs: Outputs) -> IndexerCall:
+    inputs, rows = check_and_convert(args)
+    scores = outputs.allocate("out", (*rows, inputs.batch.keys.capacity), torch.float32)
+    return IndexerCall(inputs, None, scores, sorted=False)
+
+
+class _Options(TypedDict, total=False):
+    """The other keywords, for the overloads."""
+
+    query_scale: Tensor | None
+    key_scale: Tensor | None
+    query_lens: Integers | None
+    key_lens: Integers | None
+    block_table: Integers | None
+    layout: Layout
+    top_k: Count
+    causal: bool
+    key_ranges: Integers | None
+    sorted: bool
+    rounding: Rounding
+    out: Tensor | None
+    backend: str | None
 
 
 @overload
@@ -21,17 +57,27 @@ def lightning_indexer(
     weights: Tensor,
     *,
     return_scores: Literal[False] = False,
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 @overload
 def lightning_indexer(
-    query: Tensor, key: Tensor, weights: Tensor, *, return_scores: Literal[True], **options: Any
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    *,
+    return_scores: Literal[True],
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def lightning_indexer(
-    query: Tensor, key: Tensor, weights: Tensor, *, return_scores: bool, **options: Any
+    query: Tensor, key: Tensor, weights: Tensor, *, return_scores: bool, **options: Unpack[_Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def lightning_indexer(  # type: ignore[misc]  # the overloads leave the other keywords open
+@op(
+    _prepare_selection,
+    out=Out(("out", "out_scores?"), flag="return_scores"),
+    schema_order=f"{_SCHEMA_ORDER} layout causal rounding",
+)
+def lightning_indexer(
     query: Tensor,
     key: Tensor,
     weights: Tensor,
@@ -41,12 +87,12 @@ def lightning_indexer(  # type: ignore[misc]  # the overloads leave the other ke
     query_lens: Integers | None = None,
     key_lens: Integers | None = None,
     block_table: Integers | None = None,
-    layout: str = "BSND",
-    top_k: int = 2048,
+    layout: Layout = "BSND",
+    top_k: Count = 2048,
     causal: bool = True,
     key_ranges: Integers | None = None,
     sorted: bool = True,
-    rounding: str = "fp32",
+    rounding: Rounding = "fp32",
     return_scores: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
@@ -83,27 +129,9 @@ def lightning_indexer(  # type: ignore[misc]  # the overloads leave the other ke
         ParametersInvalid: For a bad argument, before anything is written.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    integers = query_lens, key_lens, block_table, key_ranges
-    inputs = indexer_inputs.for_schema(
-        query, key, weights, (query_scale, key_scale), integers, layout, causal, rounding
-    )
-    return_scores = checks.as_flag("return_scores", return_scores)
-    options = (
-        checks.as_count("top_k", top_k),
-        checks.as_flag("sorted", sorted),
-        return_scores,
-        dispatch.as_backend_name(backend),
-    )
-    if out is None:
-        results = _select_op(*inputs, *options)
-    else:
-        checks.as_tensor("out", out)
-        scores = out.new_empty(out.shape, dtype=torch.float32) if return_scores else None
-        _select_into_op(out, scores, *inputs, *options)
-        results = [out, scores]
-    return (results[0], results[1]) if return_scores else results[0]
 
 
+@op(_prepare_scores, schema_order=_SCHEMA_ORDER)
 def lightning_indexer_scores(
     query: Tensor,
     key: Tensor,
@@ -114,10 +142,10 @@ def lightning_indexer_scores(
     query_lens: Integers | None = None,
     key_lens: Integers | None = None,
     block_table: Integers | None = None,
-    layout: str = "BSND",
+    layout: Layout = "BSND",
     causal: bool = True,
     key_ranges: Integers | None = None,
-    rounding: str = "fp32",
+    rounding: Rounding = "fp32",
     out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -127,54 +155,13 @@ def lightning_indexer_scores(
         float32 in the query's shape with N = 1, and D the number of keys that the key tensor or
         the table can hold for one request. A key that the query does not see scores -inf.
     """
-    integers = query_lens, key_lens, block_table, key_ranges
-    inputs = indexer_inputs.for_schema(
-        query, key, weights, (query_scale, key_scale), integers, layout, causal, rounding
-    )
-    backend = dispatch.as_backend_name(backend)
-    if out is None:
-        scores: Tensor = _scores_op(*inputs, backend)
-        return scores
-    _scores_into_op(checks.as_tensor("out", out), *inputs, backend)
-    return out
 
 
-def _select(run: Run, out: Tensor | None, out_scores: Tensor | None, *given: Any) -> list[Tensor]:
-    *shared, top_k, sorted, return_scores, backend = given
-    inputs, row_shape = indexer_inputs.check_and_convert(*shared)
-    checks.check_count("top_k", top_k)
-    shape, query = (*row_shape, top_k), inputs.query
-    indices = library.output("out", out, shape, torch.int32, query, shared)
-    scores = None
-    if return_scores:
-        others = (out, *shared)
-        scores = library.output("out_scores", out_scores, shape, torch.float32, query, others)
-    ran = run("lightning_indexer", IndexerCall(inputs, indices, scores, sorted), backend)
-    [indices] = library.filled(ran, indices)
-    indices = library.deliver(indices, out)
-    return [indices] if scores is None else [indices, library.deliver(scores, out_scores)]
+@samples(lightning_indexer)
+def _selection_samples(sampler: Sampler) -> Iterator[Sample]:
+    for sample in scoring_samples(sampler):
+        flags = {"sorted": sampler.pick(True, False), "return_scores": "key_ranges" in sample}
+        yield sample | flags | {"top_k": sampler.size(256)}
 
 
-def _score(run: Run, out: Tensor | None, *given: Any) -> Tensor:
-    *shared, backend = given
-    inputs, row_shape = indexer_inputs.check_and_convert(*shared)
-    shape = (*row_shape, inputs.batch.keys.capacity)
-    scores = library.output("out", out, shape, torch.float32, inputs.query, shared)
-    run("lightning_indexer_scores", IndexerCall(inputs, None, scores, False), backend)
-    return library.deliver(scores, out)
-
-
-_SELECT = (
-    f"{indexer_inputs.SCHEMA}, SymInt top_k=2048, bool sorted=True, bool return_scores=False, "
-    "str? backend=None"
-)
-_select_op = library.register("lightning_indexer", _SELECT, "Tensor[]", _select, outs=2)
-_select_into_op = library.register_into(
-    "lightning_indexer", "Tensor(a!) out, Tensor(b!)? out_scores", _SELECT, _select
-)
-
-_SCORE = f"{indexer_inputs.SCHEMA}, str? backend=None"
-_scores_op = library.register("lightning_indexer_scores", _SCORE, "Tensor", _score, outs=1)
-_scores_into_op = library.register_into(
-    "lightning_indexer_scores", "Tensor(a!) out", _SCORE, _score
-)
+samples(lightning_indexer_scores)(scoring_samples)

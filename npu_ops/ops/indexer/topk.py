@@ -1,21 +1,33 @@
-"""topk."""
+"""Exact top-k of each row of scores."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
+from npu_ops._core.annotations import Count
 from npu_ops._core.checks import Integers
-from npu_ops._core.op import Run
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
 from npu_ops.ops.indexer.calls import TopkCall
 
 
+def _prepare(args: Arguments, outputs: Outputs) -> TopkCall:
+    scores, device = args.scores, args.scores.device
+    checks.check_least_rank("scores", scores, 1, "[..., n]")
+    *leading, n = scores.shape
+    checks.check_kind("scores", scores, checks.WIDE_FLOAT_DTYPES, device)
+    checks.check_size("scores", n, 0, checks.MAX_KEYS, "scores a row")
+    checks.check_tensor("lengths", args.lengths, tuple(leading), checks.INDEX_DTYPES, device)
+    rows, indices = math.prod(leading), outputs.allocate("indices", (*leading, args.k), torch.int32)
+    return TopkCall(scores.reshape(rows, n), args.lengths, indices.view(rows, args.k), args.sorted)
+
+
+@op(_prepare)
 def topk(
     scores: Tensor,
-    k: int,
+    k: Count,
     lengths: Integers | None = None,
     *,
     sorted: bool = True,
@@ -38,35 +50,12 @@ def topk(
         ParametersInvalid: For a bad argument.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    indices: Tensor = _op(
-        checks.as_tensor("scores", scores),
-        checks.as_count("k", k),
-        checks.as_integers("lengths", lengths, scores),
-        checks.as_flag("sorted", sorted),
-        dispatch.as_backend_name(backend),
-    )
-    return indices
 
 
-def _topk(
-    run: Run, scores: Tensor, k: int, lengths: Tensor | None, sorted: bool, backend: str | None
-) -> Tensor:
-    checks.check_least_rank("scores", scores, 1, "[..., n]")
-    *leading, n = scores.shape
-    checks.check_kind("scores", scores, checks.WIDE_FLOAT_DTYPES, scores.device)
-    checks.check_size("scores", n, 0, checks.MAX_KEYS, "scores a row")
-    checks.check_count("k", k)
-    checks.check_tensor("lengths", lengths, tuple(leading), checks.INDEX_DTYPES, scores.device)
-
-    rows = math.prod(leading)
-    indices = scores.new_empty((*leading, k), dtype=torch.int32)
-    run("topk", TopkCall(scores.reshape(rows, n), lengths, indices.view(rows, k), sorted), backend)
-    return indices
-
-
-_op = library.register(
-    "topk",
-    "Tensor scores, SymInt k, Tensor? lengths=None, bool sorted=True, str? backend=None",
-    "Tensor",
-    _topk,
-)
+@samples(topk)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    n = sampler.pick(20_000, 1, 17, 130, 9000)
+    distinct, lengths = sampler.normal(3, n), torch.tensor(sampler.lengths(n, 0, 100, most=n))
+    for scores in (distinct, distinct.round(), distinct.log(), distinct.bfloat16()):
+        for sorted in (True, False):
+            yield {"scores": scores, "k": sampler.size(256), "lengths": lengths, "sorted": sorted}

@@ -1,4 +1,4 @@
-"""The calls behind the KV cache: its codecs, and attention over its pages."""
+"""The calls that find, encode and write a cache's rows, as every back end receives them."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops.formats.keys import TQ_BLOCK
+from npu_ops.layout import Batch, check_indices
 
 
 def tq_blocks(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,25 +56,61 @@ class DecodeCall(NamedTuple):
         """Any bytes decode."""
 
 
-class AttendCall(NamedTuple):
-    query: Tensor  # [queries, query heads, width]: those of the last tokens
-    keys: Tensor  # [pages, page size, KV heads, a contiguous row]
-    values: Tensor
-    key_mode: str
-    value_mode: str
-    block_table: Tensor  # [entries]
-    length: Tensor  # [1]
-    scale: float
-    causal: bool
-    out: Tensor  # like query, contiguous
+class SlotsCall(NamedTuple):
+    batch: Batch  # its keys have a table and no lengths
+    indices: Tensor  # [outer, inner, heads, k]
+    out: Tensor  # likewise
+    layout: str  # for error messages alone
 
     @property
     def device(self) -> torch.device:
-        return self.query.device
+        return self.indices.device
 
     def check_values(self) -> None:
-        (pages, page_size), table = self.keys.shape[:2], self.block_table
-        checks.check_lengths("length", self.length, min(len(table) * page_size, checks.INT32_MAX))
-        used = torch.arange(len(table), device=self.device) * page_size < self.length
-        bad = used & ((table < 0) | (table >= pages))
-        checks.check_entries("block_table", table, bad, f"a page from 0 to {pages - 1}")
+        self.batch.queries.check_values()
+        keys, indices = self.batch.keys, self.indices.long()
+        request, live = self.batch.live_rows(self.device)
+        used = live[..., None, None] & (indices != -1)
+        outside = used & ((indices < 0) | (indices >= keys.capacity))
+        check_indices(indices, outside, self.layout, f"a position below {keys.capacity}")
+        assert keys.table is not None
+        read = torch.zeros_like(keys.table, dtype=torch.bool)
+        read[request[..., None, None].expand_as(used)[used], indices[used] // keys.inner] = True
+        bad = read & ((keys.table < 0) | (keys.table > checks.INT32_MAX))
+        checks.check_entries("block_table", keys.table, bad, "a page id, since a position is on it")
+
+
+class WriteCall(NamedTuple):
+    cache: Tensor  # [pages, page_size, ...]
+    slots: Tensor  # [tokens]
+    rows: Tensor  # [tokens, ...]
+    scale_cache: Tensor | None = None  # [pages, page_size, ..., groups]: then rows are quantised
+    power_of_two: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.cache.device
+
+    def unsupported_rank(self) -> str | None:
+        return None if self.cache.ndim <= 4 else "it takes rows of up to 2 dimensions"
+
+    def with_heads(self) -> "WriteCall":
+        """View rows of up to 2 dimensions as [heads, width]."""
+        scales = None if self.scale_cache is None else _with_heads(self.scale_cache, 2)
+        cache, rows = _with_heads(self.cache, 2), _with_heads(self.rows, 1)
+        return self._replace(cache=cache, rows=rows, scale_cache=scales)
+
+    def check_values(self) -> None:
+        check_slots(self.slots, self.cache)
+
+
+def _with_heads(tensor: Tensor, leading: int) -> Tensor:
+    while tensor.ndim < leading + 2:
+        tensor = tensor.unsqueeze(leading)
+    return tensor
+
+
+def check_slots(slots: Tensor, cache: Tensor) -> None:
+    count, wide = cache.shape[0] * cache.shape[1], slots.long()
+    expected = f"-1 or one of the cache's {count} slots"
+    checks.check_entries("slots", slots, (wide < -1) | (wide >= count), expected)

@@ -1,4 +1,4 @@
-"""packed_views."""
+"""Strided views of the parts of another library's packed cache."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops.formats import packed
 
-_ROW_BYTES = {"deepgemm_index": 132, "flashmla": 656, "ascend_mla": 656}
-# Where a row's 16 bytes of scales and 128 of rope start, after its 512 codes.
-_MLA_OFFSETS = {"flashmla": (512, 528), "ascend_mla": (640, 512)}
+_ROW_BYTES = {"deepgemm_index": 132} | dict.fromkeys(packed.MLA_OFFSETS, packed.ROW_BYTES)
 _BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
 
@@ -76,8 +75,12 @@ def packed_views(
         return PackedViews(
             values, _part(page, split, 4 * page_size, torch.float32)[..., None], None
         )
-    scales, rope = _MLA_OFFSETS[format]
-    parts = (0, 512, code), (scales, 16, torch.float32), (rope, 128, rope_dtype)
+    scales, rope = packed.MLA_OFFSETS[format]
+    parts = (
+        (0, packed.LATENT_BYTES, code),
+        (scales, packed.SCALE_BYTES, torch.float32),
+        (rope, packed.ROPE_BYTES, rope_dtype),
+    )
     return PackedViews(*(_part(rows, *part)[:, :, None] for part in parts))
 
 

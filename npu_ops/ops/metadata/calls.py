@@ -9,7 +9,6 @@ from npu_ops._core import checks
 from npu_ops._core.checks import INT32_MAX
 
 DECODER_OPS = ("build_decoder_info", "build_attention_mask", "rotary_inv_freq")
-# In the order of MaskType in csrc/ops/attention_mask.h.
 MASK_TYPES = (
     "padding",
     "causal",

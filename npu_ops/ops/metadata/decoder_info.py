@@ -1,6 +1,6 @@
-"""build_decoder_info: which outputs a caller asks for, and their buffers."""
+"""A batch's metadata in one call: which outputs a caller asks for, and their buffers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,8 @@ from torch import Tensor
 from npu_ops import dispatch
 from npu_ops._core import checks
 from npu_ops._core.checks import Integers
-from npu_ops.ops.metadata import decoder_info_op as op
-from npu_ops.ops.metadata import lengths as decoder_lengths
-from npu_ops.ops.metadata import mask_config
+from npu_ops._core.op import Sample, Sampler, samples
+from npu_ops.ops.metadata import decoder_info_op, lengths, mask_config
 from npu_ops.ops.metadata.calls import DecoderInfo
 from npu_ops.ops.metadata.decoder_info_op import BIT, FIELDS
 from npu_ops.ops.metadata.mask_config import MaskConfig
@@ -24,9 +23,8 @@ _PADDED = BIT["padding_offsets"] | BIT["padding_count"] | BIT["mask"]
 _PER_ENCODER_TOKEN = BIT["encoder_padding_offsets"]
 _BITS = tuple(BIT.values())
 
-_NO_MASK = mask_config.arguments_of(MaskConfig())
-_NO_ROTARY = *RotaryConfig(0)._rule, None
-_NO_SCALES = None, None, None
+_NOTHING: dict[str, Any] = mask_config.arguments_of(MaskConfig()) | RotaryConfig(0)._rule._asdict()
+_NOTHING |= dict.fromkeys(["cache", "dequant_qkv", "quant_o", "bmm1"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,18 +104,16 @@ def build_decoder_info(
         wanted |= BIT["tokens_info"]
     if max_encoder_len is not None or num_encoder_tokens is not None:
         wanted |= _PER_ENCODER_TOKEN
-    masking = _NO_MASK
-    turning: tuple[Any, ...] = _NO_ROTARY
-    scales: tuple[Any, ...] = _NO_SCALES
+    args = _NOTHING.copy()
     if mask is not None:
-        masking = mask_config.arguments_of(checks.as_instance("mask", mask, MaskConfig))
+        args |= mask_config.arguments_of(checks.as_instance("mask", mask, MaskConfig))
         wanted |= BIT["mask"]
     if rotary is not None and checks.as_instance("rotary", rotary, RotaryConfig)._rule.dim:
-        turning = *rotary._rule, rotary.cache
+        args |= rotary._rule._asdict() | {"cache": rotary.cache}
         wanted |= BIT["inv_freq"]
     if attention_scales is not None:
         given = checks.as_instance("attention_scales", attention_scales, AttentionScales)
-        scales = given.dequant_qkv, given.quant_o, given.bmm1
+        args |= {"dequant_qkv": given.dequant_qkv, "quant_o": given.quant_o, "bmm1": given.bmm1}
         wanted |= BIT["tile_counter"]
         wanted |= 0 if given.bmm1 is None else BIT["bmm1_scale"]
         wanted |= 0 if given.quant_o is None else BIT["bmm2_scale"]
@@ -128,31 +124,31 @@ def build_decoder_info(
     if mask is None and wanted & BIT["mask"]:
         checks.refuse("mask", "a MaskConfig, since the mask is asked for", None)
 
-    others = turning[-1], scales[0], *(out or ())
-    queries, keys = decoder_lengths.as_lengths(q_lens, kv_lens, max_q_len, batch_size, others)
+    others = args["cache"], args["dequant_qkv"], *(out or ())
+    queries, keys = lengths.as_lengths(q_lens, kv_lens, max_q_len, batch_size, others)
     if max_q_len is None and wanted & _PADDED:
-        max_q_len = decoder_lengths.longest("max_q_len", "q_lens", queries)
+        max_q_len = lengths.longest("max_q_len", "q_lens", queries)
     if num_tokens is None and wanted & _PER_TOKEN:
         if q_lens is None and max_q_len is not None:
             num_tokens = queries.shape[0] * max_q_len
         else:
-            num_tokens = decoder_lengths.total("num_tokens", "q_lens", queries, max_q_len)
+            num_tokens = lengths.total("num_tokens", "q_lens", queries, max_q_len)
     if keys is not None and wanted & _PER_ENCODER_TOKEN:
         if max_encoder_len is None:
-            max_encoder_len = decoder_lengths.longest("max_encoder_len", "kv_lens", keys)
+            max_encoder_len = lengths.longest("max_encoder_len", "kv_lens", keys)
         if num_encoder_tokens is None:
             name = "num_encoder_tokens"
-            num_encoder_tokens = decoder_lengths.total(name, "kv_lens", keys, max_encoder_len)
+            num_encoder_tokens = lengths.total(name, "kv_lens", keys, max_encoder_len)
 
     sizes = max_q_len, max_encoder_len, num_tokens, num_encoder_tokens
-    arguments = *sizes, *masking, *turning, *scales, dispatch.as_backend_name(backend)
+    args["backend"], op = dispatch.as_backend_name(backend), decoder_info_op.build_decoder_info
     # New tensors come first, so that no buffer is written if their checks fail.
     fresh = wanted & ~buffered
-    made = iter(op.new(queries, keys, fresh, *arguments) if fresh or out is None else ())
+    made = iter(op(queries, keys, fresh, *sizes, **args) if fresh or out is None else ())
     if out is None:
         return DecoderInfo(*[next(made) if fresh & bit else None for bit in _BITS])
     buffers = _leading_slices(out, queries, num_tokens, num_encoder_tokens)
-    op.into(*buffers, queries, keys, buffered, *arguments)
+    op(queries, keys, buffered, *sizes, **args, out=buffers)
     return DecoderInfo(*[next(made) if fresh & _BITS[i] else x for i, x in enumerate(buffers)])
 
 
@@ -174,9 +170,17 @@ def _leading_slices(
 ) -> list[Tensor | None]:
     """A buffer that is too short stays whole, for the op to refuse."""
     slices = []
-    lengths = op.first_axes(q_lens.numel(), tokens, encoder_tokens)
-    for name, buffer, length in zip(FIELDS, out, lengths, strict=True):
+    sizes = decoder_info_op.first_axes(q_lens.numel(), tokens, encoder_tokens)
+    for name, buffer, length in zip(FIELDS, out, sizes, strict=True):
         if buffer is not None and checks.as_tensor(f"out.{name}", buffer).ndim:
             buffer = buffer if buffer.shape[0] == length else buffer[:length]
         slices.append(buffer)
     return slices
+
+
+@samples(build_decoder_info)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    sample, scale = lengths.sample_lengths(sampler), sampler.normal(1)
+    sample |= {"num_tokens": int(sample["q_lens"].sum()), "batch_size": 4}
+    sample |= {"num_encoder_tokens": int(sample["kv_lens"].sum()), "max_encoder_len": 300}
+    yield sample | {"mask": MaskConfig(), "attention_scales": AttentionScales(scale, scale, 0.1)}

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops._core import op as library
-from npu_ops._core.op import Run
-from npu_ops.ops.metadata import lengths as decoder_lengths
-from npu_ops.ops.metadata import mask_config, rotary_config
-from npu_ops.ops.metadata.calls import DecoderCall, DecoderInfo, RotaryRule
+from npu_ops._core.annotations import Size
+from npu_ops._core.op import Arguments, Out, Outputs, op
+from npu_ops._core.outputs import overlap
+from npu_ops.ops.metadata import lengths, mask_config, rotary_config
+from npu_ops.ops.metadata.calls import DecoderCall, DecoderInfo
 
 FIELDS = DecoderInfo._fields
 BIT = {name: 1 << place for place, name in enumerate(FIELDS)}
@@ -34,33 +34,18 @@ def first_axes(requests: int, tokens: Any, encoder_tokens: Any) -> tuple[int, ..
     return *offsets, tokens, encoder_tokens, requests, tokens, requests, requests, 2, 1, 1
 
 
-def _decoder_info(run: Run, *arguments: Any) -> list[Tensor]:
-    buffers = dict(zip(FIELDS, arguments, strict=False))
-    q_lens, kv_lens, outputs, max_q_len, max_encoder_len, tokens, encoder_tokens = arguments[12:19]
-    mask_type, max_kv_len, window, block_sparse, mask_dtype = arguments[19:24]
-    *rotary_numbers, cache, dequant_qkv, quant_o, bmm1, backend = arguments[24:]
-    rotary = RotaryRule(*rotary_numbers)
-    wanted = [name for name in FIELDS if outputs & BIT[name]]
-
-    decoder_lengths.check_both(q_lens, kv_lens)
-    requests, device = q_lens.shape[0], q_lens.device
-    sizes = {
-        "max_q_len": max_q_len,
-        "max_encoder_len": max_encoder_len,
-        "num_tokens": tokens,
-        "num_encoder_tokens": encoder_tokens,
-    }
-    scales = {"dequant_qkv": dequant_qkv, "quant_o": quant_o}
-    given = sizes | scales | {"kv_lens": kv_lens, "rotary": rotary.dim or None, "bmm1": bmm1}
-    _check_needs(wanted, given)
+def _prepare(args: Arguments, outputs: Outputs) -> DecoderCall:
+    q_lens, kv_lens, device = args.q_lens, args.kv_lens, args.q_lens.device
+    wanted = [name for name in FIELDS if args.outputs & BIT[name]]
+    lengths.check_both(q_lens, kv_lens)
+    requests = q_lens.shape[0]
+    _check_needs(wanted, vars(args) | {"rotary": args.dim or None})
     if "padding_offsets" in wanted:
-        checks.check_between("B * max_q_len", requests * max_q_len)
+        checks.check_between("B * max_q_len", requests * args.max_q_len)
     if "encoder_padding_offsets" in wanted:
-        checks.check_between("B * max_encoder_len", requests * max_encoder_len)
-    for name, size in sizes.items():
-        checks.check_between(name, size)
-    dequant_qkv, quant_o = (_as_scale(name, scale, device) for name, scale in scales.items())
-    cache = rotary_config.cache_in_use(rotary, cache, device)
+        checks.check_between("B * max_encoder_len", requests * args.max_encoder_len)
+    scales = [_as_scale(name, vars(args)[name], device) for name in ("dequant_qkv", "quant_o")]
+    rotary, cache = rotary_config.rule_and_cache(args, device)
 
     # What is not int32 with one axis: its other axes, and its dtype.
     kinds: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
@@ -72,31 +57,24 @@ def _decoder_info(run: Run, *arguments: Any) -> list[Tensor]:
     }
     mask = None
     if "mask" in wanted:
-        if max_kv_len is not None and kv_lens is None:
+        if args.max_kv_len is not None and kv_lens is None:
             checks.refuse("kv_lens", "lengths, since the mask has max_kv_len", None)
-        checks.check_dtype("dtype", mask_dtype, mask_config.DTYPES)
-        mask = mask_config.mask_rule(mask_type, max_kv_len, window, block_sparse)
-        shape = mask_config.mask_shape(requests, max_q_len, max_kv_len, block_sparse)
-        kinds["mask"] = shape[1:], mask_dtype
+        mask = mask_config.mask_rule(vars(args))
+        kinds["mask"] = mask_config.mask_shape(requests, args)[1:], args.dtype
 
-    _check_apart(buffers)
-    inputs = q_lens, kv_lens, cache, dequant_qkv, quant_o
+    _check_apart(outputs.given)
     results: dict[str, Tensor] = {}
-    for name, length in zip(FIELDS, first_axes(requests, tokens, encoder_tokens), strict=True):
+    first = first_axes(requests, args.num_tokens, args.num_encoder_tokens)
+    for name, length in zip(FIELDS, first, strict=True):
         if name in wanted:
             axes, dtype = kinds.get(name, ((), torch.int32))
-            shape = length, *axes
-            results[name] = library.output(
-                f"out.{name}", buffers[name], shape, dtype, q_lens, inputs
-            )
-
-    out = DecoderInfo(**results)
-    if out.mask is not None:
-        out = out._replace(mask=mask_config.with_heads(out.mask))
-    lengths = q_lens, kv_lens, max_q_len, max_encoder_len
-    call = DecoderCall(out, device, *lengths, mask, rotary, cache, dequant_qkv, quant_o, bmm1)
-    run("build_decoder_info", call, backend)
-    return [library.deliver(result, buffers[name]) for name, result in results.items()]
+            results[name] = outputs.allocate(name, (length, *axes), dtype, label=f"out.{name}")
+    if mask is not None:
+        results["mask"] = mask_config.with_heads(results["mask"])
+    sizes = q_lens, kv_lens, args.max_q_len, args.max_encoder_len
+    return DecoderCall(
+        DecoderInfo(**results), device, *sizes, mask, rotary, cache, scales[0], scales[1], args.bmm1
+    )
 
 
 def _check_needs(wanted: list[str], given: dict[str, object]) -> None:
@@ -117,16 +95,37 @@ def _check_apart(buffers: dict[str, Tensor | None]) -> None:
     given = [(name, buffer) for name, buffer in buffers.items() if buffer is not None]
     for place, (name, buffer) in enumerate(given):
         for other_name, other in given[:place]:
-            if library.overlap(buffer, other):
+            if overlap(buffer, other):
                 checks.refuse(f"out.{name}", "memory of its own", f"part of out.{other_name}")
 
 
-_ARGUMENTS = (
-    "Tensor q_lens, Tensor? kv_lens, int outputs, SymInt? max_q_len, SymInt? max_encoder_len, "
-    f"SymInt? num_tokens, SymInt? num_encoder_tokens, {mask_config.SCHEMA}, "
-    f"{rotary_config.SCHEMA}, Tensor? dequant_qkv, Tensor? quant_o, float? bmm1, "
-    "str? backend=None"
-)
-_BUFFERS = ", ".join(f"Tensor({chr(97 + place)}!)? {name}" for place, name in enumerate(FIELDS))
-new = library.register("build_decoder_info", _ARGUMENTS, "Tensor[]", _decoder_info, len(FIELDS))
-into = library.register_into("build_decoder_info", _BUFFERS, _ARGUMENTS, _decoder_info)
+@op(_prepare, out=Out(tuple(f"{name}?" for name in FIELDS)), internal=True)
+def build_decoder_info(
+    q_lens: Tensor,
+    kv_lens: Tensor | None,
+    outputs: int,
+    max_q_len: Size | None,
+    max_encoder_len: Size | None,
+    num_tokens: Size | None,
+    num_encoder_tokens: Size | None,
+    mask_type: str,
+    max_kv_len: Size | None,
+    window: int | None,
+    block_sparse: list[int] | None,
+    dtype: torch.dtype,
+    dim: int,
+    base: float,
+    scaling: str,
+    scale: float,
+    positions: int,
+    slow_turns: float,
+    fast_turns: float,
+    truncate: bool,
+    cache: Tensor | None,
+    dequant_qkv: Tensor | None,
+    quant_o: Tensor | None,
+    bmm1: float | None,
+    out: list[Tensor | None] | None = None,
+    backend: str | None = None,
+) -> list[Tensor]:
+    """Return the fields that `outputs` asks for, or with `out`, fill its buffers."""

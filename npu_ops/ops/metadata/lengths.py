@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from npu_ops._core import checks
+from npu_ops._core import checks, torch_private
 from npu_ops._core.checks import INT32_MAX, Integers
+from npu_ops._core.op import Sample, Sampler
 
 MAX_REQUESTS = 1 << 24
 
@@ -19,11 +20,11 @@ def as_lengths(
     others: Iterable[object],
 ) -> tuple[Tensor, Tensor | None]:
     """Return both as tensors. What is made here goes to the device of the first tensor given."""
-    beside = q_lens
-    if not isinstance(beside, Tensor):
-        beside = next((each for each in (kv_lens, *others) if isinstance(each, Tensor)), None)
-    queries = checks.as_integers("q_lens", q_lens, beside)
-    keys = checks.as_integers("kv_lens", kv_lens, beside)
+    like = q_lens
+    if not isinstance(like, Tensor):
+        like = next((each for each in (kv_lens, *others) if isinstance(each, Tensor)), None)
+    queries = None if q_lens is None else checks.as_integers("q_lens", q_lens, like)
+    keys = None if kv_lens is None else checks.as_integers("kv_lens", kv_lens, like)
     if batch_size is not None:
         batch_size = checks.as_size("batch_size", batch_size, 0, MAX_REQUESTS)
     elif queries is None and keys is not None:
@@ -34,7 +35,7 @@ def as_lengths(
             checks.refuse("max_q_len", "every request's length, since q_lens is None", None)
         if batch_size is None:
             checks.refuse("batch_size", "a size, since q_lens and kv_lens are None", None)
-        device = None if beside is None else beside.device
+        device = None if like is None else like.device
         queries = torch.full((batch_size,), max_q_len, dtype=torch.int32, device=device)
     elif batch_size is not None and batch_size != queries.numel():
         checks.refuse("batch_size", f"{queries.numel()}, the size of q_lens", batch_size)
@@ -76,7 +77,7 @@ def _measure(
         check_lengths(source, lengths, lengths.device)
     if torch.compiler.is_compiling():
         learnt: int = in_graph(torch.cat([lengths, lengths.new_zeros(1)])).item()  # type: ignore[assignment]
-        torch._check(learnt >= 0)
+        torch_private.assume_in_graph(learnt >= 0)
         return learnt
 
     values = lengths.tolist()
@@ -85,3 +86,9 @@ def _measure(
         checks.check_lengths(source, lengths, INT32_MAX if longest is None else longest)
         checks.refuse(source, f"a sum that fits int32 (at most {INT32_MAX})", size)
     return size
+
+
+def sample_lengths(sampler: Sampler) -> Sample:
+    q_lens = torch.tensor(sampler.lengths(130, 0, 1, 7, most=9))
+    kv_lens = torch.tensor(sampler.lengths(130, 5, 300, 3, most=50))
+    return {"q_lens": q_lens, "kv_lens": kv_lens, "max_q_len": int(q_lens.max()) + 2}

@@ -1,15 +1,16 @@
-"""build_attention_mask."""
+"""A padded batch's attention mask."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
+from npu_ops._core.annotations import Size
 from npu_ops._core.checks import Integers
-from npu_ops._core.op import Run
-from npu_ops.ops.metadata import lengths as decoder_lengths
-from npu_ops.ops.metadata import mask_config
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
+from npu_ops.ops.metadata import lengths, mask_config
 from npu_ops.ops.metadata.calls import DecoderCall, DecoderInfo
 from npu_ops.ops.metadata.mask_config import BlockSparse
 
@@ -53,54 +54,55 @@ def build_attention_mask(
         BackendUnavailable: If a forced back end cannot serve the call.
     """
     rows = checks.as_optional_size("max_q_len", max_q_len)
-    queries, keys = decoder_lengths.as_lengths(q_lens, kv_lens, rows, batch_size, (out,))
+    queries, keys = lengths.as_lengths(q_lens, kv_lens, rows, batch_size, (out,))
     if rows is None:
-        rows = decoder_lengths.longest("max_q_len", "q_lens", queries)
-    kind, columns, *options = mask_config.as_arguments(
-        mask_type, max_kv_len, window, block_sparse, dtype
-    )
-    if columns is None and keys is not None:
-        columns = decoder_lengths.longest("max_kv_len", "kv_lens", keys)
-
-    arguments = queries, keys, rows, kind, columns, *options, dispatch.as_backend_name(backend)
-    if out is None:
-        mask: Tensor = _op(*arguments)
-        return mask
-    _op_into(checks.as_tensor("out", out), *arguments)
-    return out
+        rows = lengths.longest("max_q_len", "q_lens", queries)
+    mask = mask_config.as_arguments(mask_type, max_kv_len, window, block_sparse, dtype)
+    if mask["max_kv_len"] is None and keys is not None:
+        mask["max_kv_len"] = lengths.longest("max_kv_len", "kv_lens", keys)
+    out, backend = checks.as_optional_tensor("out", out), dispatch.as_backend_name(backend)
+    return _build_attention_mask(queries, keys, rows, **mask, out=out, backend=backend)
 
 
-def _mask(
-    run: Run,
-    out: Tensor | None,
+def _prepare(args: Arguments, outputs: Outputs) -> DecoderCall:
+    q_lens, kv_lens = args.q_lens, args.kv_lens
+    lengths.check_both(q_lens, kv_lens)
+    if kv_lens is None and args.max_kv_len is not None:
+        checks.refuse("kv_lens", "lengths, since max_kv_len is given", None)
+    if kv_lens is not None and args.max_kv_len is None:
+        checks.refuse("max_kv_len", "a size, since kv_lens is given", None)
+    rule = mask_config.mask_rule(vars(args))
+    mask = outputs.allocate("out", mask_config.mask_shape(q_lens.shape[0], args), args.dtype)
+    out = DecoderInfo(mask=mask_config.with_heads(mask.detach()))
+    return DecoderCall(out, q_lens.device, q_lens, kv_lens, args.max_q_len, mask=rule)
+
+
+@op(_prepare, internal=True)
+def _build_attention_mask(
     q_lens: Tensor,
     kv_lens: Tensor | None,
-    max_q_len: int,
+    max_q_len: Size,
     mask_type: str,
-    max_kv_len: int | None,
+    max_kv_len: Size | None,
     window: int | None,
     block_sparse: list[int] | None,
     dtype: torch.dtype,
-    backend: str | None,
+    out: Tensor | None = None,
+    backend: str | None = None,
 ) -> Tensor:
-    decoder_lengths.check_both(q_lens, kv_lens)
-    if kv_lens is None and max_kv_len is not None:
-        checks.refuse("kv_lens", "lengths, since max_kv_len is given", None)
-    if kv_lens is not None and max_kv_len is None:
-        checks.refuse("max_kv_len", "a size, since kv_lens is given", None)
-    checks.check_dtype("dtype", dtype, mask_config.DTYPES)
-    rule = mask_config.mask_rule(mask_type, max_kv_len, window, block_sparse)
-    shape = mask_config.mask_shape(q_lens.shape[0], max_q_len, max_kv_len, block_sparse)
-
-    mask = library.output("out", out, shape, dtype, q_lens, (q_lens, kv_lens))
-    outputs = DecoderInfo(mask=mask_config.with_heads(mask.detach()))
-    call = DecoderCall(outputs, q_lens.device, q_lens, kv_lens, max_q_len, mask=rule)
-    run("build_attention_mask", call, backend)
-    return library.deliver(mask, out)
+    """The registered op, once every size is known."""
 
 
-_ARGUMENTS = (
-    f"Tensor q_lens, Tensor? kv_lens, SymInt max_q_len, {mask_config.SCHEMA}, str? backend=None"
-)
-_op = library.register("build_attention_mask", _ARGUMENTS, "Tensor", _mask, outs=1)
-_op_into = library.register_into("build_attention_mask", "Tensor(a!) out", _ARGUMENTS, _mask)
+@samples(build_attention_mask)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    over_keys = lengths.sample_lengths(sampler) | {"max_kv_len": 300}
+    square = over_keys | {"kv_lens": None, "max_kv_len": None}
+    pattern = BlockSparse(sampler.size(16), False, 2, 4, num_heads=3)
+    yield square | {"mask_type": "padding", "dtype": torch.int32}
+    yield over_keys | {"mask_type": "causal"}
+    yield over_keys | {"mask_type": "sliding_window", "window": 20, "dtype": torch.float16}
+    yield square | {
+        "mask_type": sampler.pick("bidirectional", "bidirectional_glm"),
+        "dtype": torch.float32,
+    }
+    yield over_keys | {"mask_type": "block_sparse", "block_sparse": pattern}

@@ -1,17 +1,17 @@
 """What an attention mask looks like: as users say it, and as the kernels take it."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops._core.op import Arguments
 from npu_ops.ops.metadata.calls import MASK_TYPES, MaskRule
 
 MAX_ELEMENTS = 1 << 40
 DTYPES = checks.STORED_DTYPES
-SCHEMA = "str mask_type, SymInt? max_kv_len, int? window, int[]? block_sparse, ScalarType dtype"
-MaskArguments = tuple[str, int | None, int | None, list[int] | None, torch.dtype]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class MaskConfig:
     dtype: torch.dtype = torch.bool
 
     def __post_init__(self) -> None:
-        mask_rule(*arguments_of(self)[:4])
+        mask_rule(arguments_of(self))
 
 
 def _numbers(pattern: BlockSparse) -> list[int]:
@@ -66,29 +66,29 @@ def _numbers(pattern: BlockSparse) -> list[int]:
 
 def as_arguments(
     mask_type: object, max_kv_len: object, window: object, block_sparse: object, dtype: torch.dtype
-) -> MaskArguments:
-    """Check Python types, and return the values of SCHEMA."""
+) -> dict[str, Any]:
+    """Check Python types, and return the registered ops' arguments."""
     checks.check_dtype("dtype", dtype, DTYPES)
     pattern = None
     if block_sparse is not None:
         pattern = _numbers(checks.as_instance("block_sparse", block_sparse, BlockSparse))
-    return (
-        checks.as_choice("mask_type", mask_type, MASK_TYPES),
-        checks.as_optional_size("max_kv_len", max_kv_len),
-        checks.as_optional_size("window", window, 1),
-        pattern,
-        dtype,
-    )
+    return {
+        "mask_type": checks.as_choice("mask_type", mask_type, MASK_TYPES),
+        "max_kv_len": checks.as_optional_size("max_kv_len", max_kv_len),
+        "window": checks.as_optional_size("window", window, 1),
+        "block_sparse": pattern,
+        "dtype": dtype,
+    }
 
 
-def arguments_of(mask: MaskConfig) -> MaskArguments:
+def arguments_of(mask: MaskConfig) -> dict[str, Any]:
     return as_arguments(mask.mask_type, mask.max_kv_len, mask.window, mask.block_sparse, mask.dtype)
 
 
-def mask_rule(
-    mask_type: str, max_kv_len: int | None, window: int | None, block_sparse: list[int] | None
-) -> MaskRule:
-    kind = checks.as_choice("mask_type", mask_type, MASK_TYPES)
+def mask_rule(args: dict[str, Any]) -> MaskRule:
+    checks.check_dtype("dtype", args["dtype"], DTYPES)
+    kind, window = checks.as_choice("mask_type", args["mask_type"], MASK_TYPES), args["window"]
+    block_sparse = args["block_sparse"]
     for name, value, user in (
         ("window", window, "sliding_window"),
         ("block_sparse", block_sparse, "block_sparse"),
@@ -97,7 +97,7 @@ def mask_rule(
             checks.refuse(name, f"a value for mask_type {kind}", None)
         if kind != user and value is not None:
             checks.refuse("mask_type", f"{user}, since {name} is given", kind)
-    over_kv_lens = max_kv_len is not None
+    over_kv_lens = args["max_kv_len"] is not None
     if over_kv_lens and kind.startswith("bidirectional"):
         checks.refuse("mask_type", "a type that is defined over kv_lens", kind)
 
@@ -112,9 +112,8 @@ def mask_rule(
     return MaskRule(kind, over_kv_lens, 1, size, local, stride, step)
 
 
-def mask_shape(
-    requests: int, max_q_len: int, max_kv_len: int | None, block_sparse: list[int] | None
-) -> tuple[int, ...]:
+def mask_shape(requests: int, args: Arguments) -> tuple[int, ...]:
+    max_q_len, max_kv_len, block_sparse = args.max_q_len, args.max_kv_len, args.block_sparse
     checks.check_between("max_q_len", max_q_len)
     checks.check_between("max_kv_len", max_kv_len)
     heads = 0 if block_sparse is None else block_sparse[-1]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops import dispatch
-from npu_ops._core import checks
+from npu_ops._core import checks, torch_private
 
 
 def pack_tokens(padded: Tensor, padding_offsets: Tensor) -> Tensor:
@@ -57,7 +57,9 @@ def _padded_rows(padding_offsets: Tensor, padded_rows: int, device: torch.device
     bad = (offsets < previous) | (offsets > spare)
     if torch.compiler.is_compiling():
         if device.type == "cpu":
-            torch._assert_async(~bad.any(), f"{name}: expected rising offsets within the padding")
+            torch_private.assert_in_graph(
+                ~bad.any(), f"{name}: expected rising offsets within the padding"
+            )
     elif spare < 0:
         checks.refuse(name, f"at most the padded batch's {padded_rows} tokens", tokens)
     elif dispatch.checks_values_on(device.type):

@@ -1,19 +1,32 @@
-"""rotary_inv_freq."""
+"""Each request's rotary frequencies."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TypedDict
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
 from npu_ops._core.checks import Integers
-from npu_ops._core.op import Run
-from npu_ops.ops.metadata import lengths as decoder_lengths
-from npu_ops.ops.metadata import rotary_config
-from npu_ops.ops.metadata.calls import DecoderCall, DecoderInfo, RotaryRule
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
+from npu_ops.ops.metadata import lengths, rotary_config
+from npu_ops.ops.metadata.calls import DecoderCall, DecoderInfo
 from npu_ops.ops.metadata.rotary_config import RotaryConfig
+
+
+class _Parameters(TypedDict, total=False):
+    factor: float | None
+    original_max_position_embeddings: int | None
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    mscale: float | None
+    mscale_all_dim: float | None
+    attention_factor: float | None
+    low_freq_factor: float
+    high_freq_factor: float
 
 
 def rotary_inv_freq(
@@ -26,7 +39,7 @@ def rotary_inv_freq(
     max_positions: int | None = None,
     cache: Tensor | None = None,
     backend: str | None = None,
-    **parameters: Any,
+    **parameters: Unpack[_Parameters],
 ) -> Tensor:
     """Return each request's rotary frequencies, in radians a token.
 
@@ -44,7 +57,7 @@ def rotary_inv_freq(
         BackendUnavailable: If a forced back end cannot serve the call.
     """
     for name in parameters:
-        if name not in _PARAMETERS:
+        if name not in _Parameters.__annotations__:
             checks.refuse("keyword", "a field of RotaryConfig", repr(name))
     config = RotaryConfig(
         dim,
@@ -55,28 +68,39 @@ def rotary_inv_freq(
         cache=cache,
         **parameters,
     )
-    lengths = checks.as_tensor("kv_lens", checks.as_integers("kv_lens", kv_lens, cache))
-    inv_freq: Tensor = _op(lengths, *config._rule, cache, dispatch.as_backend_name(backend))
-    return inv_freq
+    keys = checks.as_integers("kv_lens", kv_lens, cache)
+    backend = dispatch.as_backend_name(backend)
+    return _rotary_inv_freq(keys, *config._rule, cache, backend=backend)
 
 
-def _inv_freq(run: Run, kv_lens: Tensor, *arguments: Any) -> Tensor:
-    *numbers, cache, backend = arguments
-    rule, device = RotaryRule(*numbers), kv_lens.device
-    decoder_lengths.check_lengths("kv_lens", kv_lens, device)
-    cache = rotary_config.cache_in_use(rule, cache, device)
-
-    inv_freq = kv_lens.new_empty((kv_lens.shape[0], rule.dim // 2), dtype=torch.float32)
-    outputs = DecoderInfo(inv_freq=inv_freq)
-    call = DecoderCall(outputs, device, kv_lens=kv_lens, rotary=rule, inv_freq_cache=cache)
-    run("rotary_inv_freq", call, backend)
-    return inv_freq
+def _prepare(args: Arguments, outputs: Outputs) -> DecoderCall:
+    kv_lens, device = args.kv_lens, args.kv_lens.device
+    lengths.check_lengths("kv_lens", kv_lens, device)
+    rule, cache = rotary_config.rule_and_cache(args, device)
+    inv_freq = outputs.allocate("inv_freq", (kv_lens.shape[0], rule.dim // 2), torch.float32)
+    out = DecoderInfo(inv_freq=inv_freq)
+    return DecoderCall(out, device, kv_lens=kv_lens, rotary=rule, inv_freq_cache=cache)
 
 
-_PARAMETERS = frozenset(name for name in RotaryConfig.__annotations__ if name[0] != "_")
-_op = library.register(
-    "rotary_inv_freq",
-    f"Tensor kv_lens, {rotary_config.SCHEMA}, str? backend=None",
-    "Tensor",
-    _inv_freq,
-)
+@op(_prepare, internal=True)
+def _rotary_inv_freq(
+    kv_lens: Tensor,
+    dim: int,
+    base: float,
+    scaling: str,
+    scale: float,
+    positions: int,
+    slow_turns: float,
+    fast_turns: float,
+    truncate: bool,
+    cache: Tensor | None,
+    backend: str | None = None,
+) -> Tensor:
+    """The registered op, on the fields of a RotaryRule."""
+
+
+@samples(rotary_inv_freq, tolerance=5e-6)  # enough for a device that has no float64
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    sample = {"kv_lens": lengths.sample_lengths(sampler)["kv_lens"], "base": 1e4, "scale": 4.0}
+    sample |= {"dim": sampler.size(64, multiple=2), "max_positions": sampler.size(128)}
+    return (sample | {"scaling": each} for each in ("linear", "dynamic", "yarn", "llama3"))

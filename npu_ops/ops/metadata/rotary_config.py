@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops._core.op import Arguments
 from npu_ops.ops.metadata.calls import RotaryRule
 
 SCALINGS = ("none", "linear", "dynamic", "long", "yarn", "llama3")
 MAX_DIM = 1 << 16
-SCHEMA = (
-    "int dim, float base, str scaling, float scale, int positions, float slow_turns, "
-    "float fast_turns, bool truncate, Tensor? cache"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +19,8 @@ class RotaryConfig:
     """A model's rotary embedding. From `factor` on, the names are those of transformers.
 
     Attributes:
-        dim: The even number of channels that turn. In `build_decoder_info`, 0 turns it off.
-        base: Pair i turns by base ** (-2i / dim) a token.
+        dim: The even number of channels that take rope. In `build_decoder_info`, 0 turns it off.
+        base: Pair i rotates by base ** (-2i / dim) a token.
         scaling: none, linear, dynamic, yarn, llama3, or long, which needs `cache`.
         scale: How many times longer the context is made. It must be 1 for none.
         max_positions: For dynamic: the length past which the base grows.
@@ -136,8 +133,9 @@ def check_rule(rule: RotaryRule, has_cache: bool) -> None:
             checks.check_above(fast, rule.fast_turns, rule.slow_turns)
 
 
-def cache_in_use(rule: RotaryRule, cache: Tensor | None, device: torch.device) -> Tensor | None:
-    """Check the values of SCHEMA, and return the cache if the rows are copies of it."""
-    check_rule(rule, cache is not None)
-    checks.check_tensor("cache", cache, (rule.dim // 2,), (torch.float32,), device)
-    return None if rule.scaling == "dynamic" else cache
+def rule_and_cache(args: Arguments, device: torch.device) -> tuple[RotaryRule, Tensor | None]:
+    """Check a registered op's arguments. The cache is None unless the rows are copies of it."""
+    rule = RotaryRule(*(vars(args)[name] for name in RotaryRule._fields))
+    check_rule(rule, args.cache is not None)
+    checks.check_tensor("cache", args.cache, (rule.dim // 2,), (torch.float32,), device)
+    return rule, None if rule.scaling == "dynamic" else args.cache

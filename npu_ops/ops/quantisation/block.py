@@ -1,35 +1,52 @@
-"""npu_dynamic_block_quant."""
+"""Quantisation with one scale for each block of a matrix, as torch_npu does it."""
+
+from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
-from npu_ops._core.op import Run
-from npu_ops.formats import quantised as codes
+from npu_ops._core.annotations import one_of
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
+from npu_ops.formats import quantised
+from npu_ops.ops.quantisation import inputs
 from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
-from npu_ops.ops.quantisation.inputs import (
-    DTYPES,
-    Pair,
-    as_block_size,
-    block_in,
-    matrices,
-    outputs,
-    scale_shape,
-)
-
-_ROUND_MODES = ("rint", "round")
+from npu_ops.ops.quantisation.inputs import BlockSize, DstType, Pair
 
 
+def _prepare(args: Arguments, outputs: Outputs) -> QuantiseCall:
+    x, block = args.x, (args.row_block_size, args.col_block_size)
+    if x.ndim not in (2, 3):
+        checks.refuse("x", "2 or 3 dimensions [(B,) M, N]", f"shape {list(x.shape)}")
+    checks.check_kind("x", x, inputs.DTYPES, x.device)
+    dtype = quantised.stored_dtype(args.dst_type)
+    format = quantised.FORMATS[dtype]
+    if args.round_mode != format.round_mode:
+        expected = f"'{format.round_mode}', since dst_type is {format.name}"
+        checks.refuse("round_mode", expected, repr(args.round_mode))
+    if not 0 <= args.min_scale <= torch.finfo(torch.float32).max:
+        checks.refuse("min_scale", "a finite float32 of 0 or more", args.min_scale)
+    rule = AscendRule(quantised.largest_code(dtype, args.dst_type_max), args.min_scale)
+    y, scale = inputs.allocate(outputs, x, dtype, inputs.scale_shape(x, *block))
+    return QuantiseCall(
+        inputs.matrices(x),
+        inputs.matrices(y),
+        inputs.matrices(scale),
+        inputs.block_in(x, *block),
+        rule,
+    )
+
+
+@op(_prepare)
 def npu_dynamic_block_quant(
     x: Tensor,
     *,
     min_scale: float = 0.0,
-    round_mode: str = "rint",
-    dst_type: torch.dtype | int = 1,
-    row_block_size: int = 1,
-    col_block_size: int = 128,
+    round_mode: Annotated[str, one_of(("rint", "round"))] = "rint",
+    dst_type: DstType = 1,
+    row_block_size: BlockSize = 1,
+    col_block_size: BlockSize = 128,
     dst_type_max: float = 0.0,
     backend: str | None = None,
 ) -> Pair:
@@ -55,53 +72,11 @@ def npu_dynamic_block_quant(
         ParametersInvalid: For a bad argument.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    results: Pair = _op(
-        checks.as_tensor("x", x),
-        checks.as_real("min_scale", min_scale),
-        checks.as_choice("round_mode", round_mode, _ROUND_MODES),
-        codes.as_number(dst_type),
-        as_block_size("row_block_size", row_block_size),
-        as_block_size("col_block_size", col_block_size),
-        checks.as_real("dst_type_max", dst_type_max),
-        dispatch.as_backend_name(backend),
+
+
+@samples(npu_dynamic_block_quant)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    block = {"row_block_size": sampler.size(64), "col_block_size": sampler.size(128)}
+    return inputs.quantising_samples(
+        sampler, "x", (70, 300), *inputs.DST_TYPES, block | {"min_scale": 50.0}
     )
-    return results
-
-
-def _block_quant(
-    run: Run,
-    x: Tensor,
-    min_scale: float,
-    round_mode: str,
-    dst_type: int,
-    rows: int,
-    columns: int,
-    dst_type_max: float,
-    backend: str | None,
-) -> Pair:
-    if x.ndim not in (2, 3):
-        checks.refuse("x", "2 or 3 dimensions [(B,) M, N]", f"shape {list(x.shape)}")
-    checks.check_kind("x", x, DTYPES, x.device)
-    rows, columns = as_block_size("row_block_size", rows), as_block_size("col_block_size", columns)
-    dtype = codes.stored_dtype(dst_type)
-    format = codes.FORMATS[dtype]
-    if round_mode.lower() != format.round_mode:
-        expected = f"'{format.round_mode}', since dst_type is {format.name}"
-        checks.refuse("round_mode", expected, repr(round_mode))
-    if not 0 <= min_scale <= torch.finfo(torch.float32).max:
-        checks.refuse("min_scale", "a finite float32 of 0 or more", min_scale)
-
-    rule = AscendRule(codes.largest_code(dtype, dst_type_max), min_scale)
-    y, scale = outputs(x, (None, None), dtype, scale_shape(x, rows, columns))
-    call = QuantiseCall(matrices(x), matrices(y), matrices(scale), block_in(x, rows, columns), rule)
-    y, scale = library.filled(run("npu_dynamic_block_quant", call, backend), y, scale)
-    return y, scale
-
-
-_op = library.register(
-    "npu_dynamic_block_quant",
-    'Tensor x, float min_scale=0.0, str round_mode="rint", int dst_type=1, int row_block_size=1, '
-    "int col_block_size=128, float dst_type_max=0.0, str? backend=None",
-    "(Tensor, Tensor)",
-    _block_quant,
-)

@@ -1,4 +1,4 @@
-"""The calls of the quantisation ops."""
+"""The calls of the quantisation ops, as every back end receives them."""
 
 from typing import NamedTuple
 
@@ -16,12 +16,12 @@ class Block(NamedTuple):
 
 
 class AscendRule(NamedTuple):
-    """scale = min(max(amax, least_peak) / largest_code, ceiling), over the finite values."""
+    """scale = min(max(amax, min_amax) / largest_code, ceiling), over the finite values."""
 
     largest_code: float
     min_scale: float = 0.0
     # These two are DeepSeek's, and only the cache writers set them.
-    least_peak: float = 0.0
+    min_amax: float = 0.0
     power_of_two: bool = False
 
     @property
@@ -91,3 +91,14 @@ QUANTISING_OPS = (
     "per_token_quant_padding",
     "masked_per_token_quant",
 )
+# What every quantising kernel implements. Each adds the other options that it does.
+BLOCK_OPTIONS = frozenset(
+    {"block_size", "row_block_size", "col_block_size", "layout", "dst_type", "min_scale"}
+)
+VENDOR_OPTIONS = BLOCK_OPTIONS | {
+    "round_mode",
+    "dst_type_max",
+    "quant_mode=pertensor",
+    "smooth_scales",
+    "group_index",
+}

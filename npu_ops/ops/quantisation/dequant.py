@@ -1,30 +1,41 @@
-"""block_dequant."""
+"""The inverse of block quantisation."""
+
+from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
-from npu_ops._core.op import Run
-from npu_ops.formats import quantised as codes
+from npu_ops._core.annotations import dtype_in
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
+from npu_ops.formats import quantised
+from npu_ops.ops.quantisation import inputs
 from npu_ops.ops.quantisation.calls import DequantiseCall
-from npu_ops.ops.quantisation.inputs import (
-    DTYPES,
-    as_block_size,
-    block_in,
-    matrices,
-    scale_shape,
-)
+from npu_ops.ops.quantisation.inputs import BlockSize
 
 
+def _prepare(args: Arguments, outputs: Outputs) -> DequantiseCall:
+    y, scale, block = args.y, args.scale, (args.row_block_size, args.col_block_size)
+    checks.check_least_rank("y", y, 2, "[..., M, N]")
+    checks.check_kind("y", y, quantised.FORMATS, y.device)
+    checks.check_tensor(
+        "scale", scale, inputs.scale_shape(y, *block), checks.FLOAT_DTYPES, y.device
+    )
+    x = outputs.allocate("x", y.shape, args.dtype)
+    return DequantiseCall(
+        inputs.matrices(y), inputs.matrices(scale), inputs.matrices(x), inputs.block_in(y, *block)
+    )
+
+
+@op(_prepare, required=("row_block_size", "col_block_size", "dtype"))
 def block_dequant(
     y: Tensor,
     scale: Tensor,
     *,
-    row_block_size: int = 1,
-    col_block_size: int = 128,
-    dtype: torch.dtype = torch.float32,
+    row_block_size: BlockSize = 1,
+    col_block_size: BlockSize = 128,
+    dtype: Annotated[torch.dtype, dtype_in(inputs.DTYPES)] = torch.float32,
     backend: str | None = None,
 ) -> Tensor:
     """Return each code times its block's scale, computed in float32 and rounded to `dtype`.
@@ -40,44 +51,16 @@ def block_dequant(
         ParametersInvalid: For a bad argument.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    checks.check_dtype("dtype", dtype, DTYPES)
-    x: Tensor = _op(
-        checks.as_tensor("y", y),
-        checks.as_tensor("scale", scale),
-        as_block_size("row_block_size", row_block_size),
-        as_block_size("col_block_size", col_block_size),
-        dtype,
-        dispatch.as_backend_name(backend),
-    )
-    return x
 
 
-def _dequant(
-    run: Run,
-    y: Tensor,
-    scale: Tensor,
-    rows: int,
-    columns: int,
-    dtype: torch.dtype,
-    backend: str | None,
-) -> Tensor:
-    checks.check_least_rank("y", y, 2, "[..., M, N]")
-    checks.check_kind("y", y, codes.FORMATS, y.device)
-    rows, columns = as_block_size("row_block_size", rows), as_block_size("col_block_size", columns)
-    checks.check_tensor(
-        "scale", scale, scale_shape(y, rows, columns), checks.FLOAT_DTYPES, y.device
-    )
-    checks.check_dtype("dtype", dtype, DTYPES)
-    x = y.new_empty(y.shape, dtype=dtype)
-    call = DequantiseCall(matrices(y), matrices(scale), matrices(x), block_in(y, rows, columns))
-    run("block_dequant", call, backend)
-    return x
-
-
-_op = library.register(
-    "block_dequant",
-    "Tensor y, Tensor scale, int row_block_size, int col_block_size, ScalarType dtype, "
-    "str? backend=None",
-    "Tensor",
-    _dequant,
-)
+@samples(block_dequant)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    every_byte = torch.arange(1024).byte().view(4, 256)
+    rows = sampler.size(3)
+    columns = sampler.size(100)
+    sample: Sample = {"row_block_size": rows, "col_block_size": columns}
+    sample["scale"] = sampler.normal(*inputs.scale_shape(every_byte, rows, columns))
+    for case in inputs.DST_TYPES:
+        yield from (
+            sample | {"y": every_byte.view(case["dst_type"]), "dtype": x} for x in inputs.DTYPES
+        )

@@ -1,33 +1,57 @@
-"""npu_dynamic_quant."""
+"""Quantisation with one scale for each row, or one in all, as torch_npu does it."""
+
+from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
+from npu_ops._core.annotations import Converter, one_of
 from npu_ops._core.checks import Integers
-from npu_ops._core.op import Run
-from npu_ops.formats import quantised as codes
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
+from npu_ops.formats import quantised
+from npu_ops.ops.quantisation import inputs
 from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
-from npu_ops.ops.quantisation.inputs import (
-    DTYPES,
-    Pair,
-    block_in,
-    matrices,
-    outputs,
-)
-
-_QUANT_MODES = ("pertoken", "pertensor")
+from npu_ops.ops.quantisation.inputs import Pair
 
 
+def _as_dst_type(name: str, value: object) -> int:
+    return quantised.as_number(torch.int8 if value is None else value)
+
+
+def _prepare(args: Arguments, outputs: Outputs) -> QuantiseCall:
+    x, smooth, group_ends = args.input, args.smooth_scales, args.group_index
+    checks.check_least_rank("input", x, 2, "[..., M, N]")
+    checks.check_kind("input", x, inputs.DTYPES, x.device)
+    width = x.shape[-1]
+    if group_ends is None:
+        checks.check_tensor("smooth_scales", smooth, (width,), checks.WIDE_FLOAT_DTYPES, x.device)
+        smooth = None if smooth is None else smooth[None]
+    else:
+        if group_ends.ndim != 1 or group_ends.shape[0] == 0:
+            checks.refuse("group_index", "shape [groups], not empty", list(group_ends.shape))
+        checks.check_kind("group_index", group_ends, checks.INDEX_DTYPES, x.device)
+        shape = (group_ends.shape[0], width)
+        if smooth is None:
+            checks.refuse("smooth_scales", f"shape {list(shape)}, since group_index is given", None)
+        checks.check_tensor("smooth_scales", smooth, shape, checks.WIDE_FLOAT_DTYPES, x.device)
+    per_tensor, dtype = args.quant_mode == "pertensor", quantised.stored_dtype(args.dst_type)
+    y, scale = inputs.allocate(outputs, x, dtype, (1,) if per_tensor else tuple(x.shape[:-1]))
+    tensors = inputs.matrices(x), inputs.matrices(y), inputs.matrices(scale[..., None])
+    rule = AscendRule(quantised.largest_code(dtype, args.dst_type_max))
+    smoothing = {"smooth": smooth, "group_ends": group_ends}
+    return QuantiseCall(*tensors, inputs.block_in(x, 1, width), rule, per_tensor, **smoothing)
+
+
+@op(_prepare)
 def npu_dynamic_quant(
     input: Tensor,
     *,
     smooth_scales: Tensor | None = None,
     group_index: Integers | None = None,
-    dst_type: torch.dtype | int | None = None,
-    quant_mode: str = "pertoken",
+    dst_type: Annotated[torch.dtype | int | None, Converter("int", _as_dst_type)] = None,
+    quant_mode: Annotated[str, one_of(("pertoken", "pertensor"))] = "pertoken",
     dst_type_max: float = 0.0,
     backend: str | None = None,
 ) -> Pair:
@@ -50,64 +74,14 @@ def npu_dynamic_quant(
         ParametersInvalid: For a bad argument.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    results: Pair = _op(
-        checks.as_tensor("input", input),
-        checks.as_optional_tensor("smooth_scales", smooth_scales),
-        checks.as_integers("group_index", group_index, input),
-        codes.as_number(torch.int8 if dst_type is None else dst_type),
-        checks.as_choice("quant_mode", quant_mode, _QUANT_MODES),
-        checks.as_real("dst_type_max", dst_type_max),
-        dispatch.as_backend_name(backend),
+
+
+@samples(npu_dynamic_quant)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    per_tensor = {"quant_mode": "pertensor"}
+    yield from inputs.quantising_samples(
+        sampler, "input", (2, 9, 300), *inputs.DST_TYPES, per_tensor
     )
-    return results
-
-
-def _dynamic_quant(
-    run: Run,
-    x: Tensor,
-    smooth: Tensor | None,
-    group_ends: Tensor | None,
-    dst_type: int,
-    quant_mode: str,
-    dst_type_max: float,
-    backend: str | None,
-) -> Pair:
-    checks.check_least_rank("input", x, 2, "[..., M, N]")
-    checks.check_kind("input", x, DTYPES, x.device)
-    width = x.shape[-1]
-    if group_ends is None:
-        checks.check_tensor("smooth_scales", smooth, (width,), checks.WIDE_FLOAT_DTYPES, x.device)
-        smooth = None if smooth is None else smooth[None]
-    else:
-        if group_ends.ndim != 1 or group_ends.shape[0] == 0:
-            checks.refuse("group_index", "shape [groups], not empty", list(group_ends.shape))
-        checks.check_kind("group_index", group_ends, checks.INDEX_DTYPES, x.device)
-        shape = (group_ends.shape[0], width)
-        if smooth is None:
-            checks.refuse("smooth_scales", f"shape {list(shape)}, since group_index is given", None)
-        checks.check_tensor("smooth_scales", smooth, shape, checks.WIDE_FLOAT_DTYPES, x.device)
-    per_tensor = checks.as_choice("quant_mode", quant_mode, _QUANT_MODES) == "pertensor"
-    dtype = codes.stored_dtype(dst_type)
-
-    y, scale = outputs(x, (None, None), dtype, (1,) if per_tensor else tuple(x.shape[:-1]))
-    call = QuantiseCall(
-        matrices(x),
-        matrices(y),
-        matrices(scale[..., None]),
-        block_in(x, 1, width),
-        AscendRule(codes.largest_code(dtype, dst_type_max)),
-        per_tensor=per_tensor,
-        smooth=smooth,
-        group_ends=group_ends,
-    )
-    y, scale = library.filled(run("npu_dynamic_quant", call, backend), y, scale)
-    return y, scale
-
-
-_op = library.register(
-    "npu_dynamic_quant",
-    "Tensor input, Tensor? smooth_scales=None, Tensor? group_index=None, int dst_type=1, "
-    'str quant_mode="pertoken", float dst_type_max=0.0, str? backend=None',
-    "(Tensor, Tensor)",
-    _dynamic_quant,
-)
+    x = sampler.normal(2, sampler.size(9), sampler.size(300), dtype=torch.bfloat16)
+    smooth, ends = sampler.normal(2, x.shape[2], dtype=x.dtype), torch.tensor([1, 2 * x.shape[1]])
+    yield {"input": x, "smooth_scales": smooth, "group_index": ends}

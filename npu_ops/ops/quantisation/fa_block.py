@@ -1,41 +1,46 @@
 """fa_block_quant_preprocess, the drop-in for MindIE-SD's function of that name."""
 
-import warnings
+from collections.abc import Iterator
+from typing import Annotated, NoReturn
 
 import torch
 from torch import Tensor
 
-from npu_ops import dispatch
 from npu_ops._core import checks
-from npu_ops._core import op as library
-from npu_ops._core.op import Run
-from npu_ops.formats import quantised as codes
+from npu_ops._core.annotations import one_of
+from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
+from npu_ops.formats import quantised
 from npu_ops.layout import check_layout
+from npu_ops.ops.quantisation import inputs
 from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
-from npu_ops.ops.quantisation.inputs import (
-    DTYPES,
-    OUT_SCHEMA,
-    Pair,
-    as_block_size,
-    as_pair,
-    block_in,
-    outputs,
-    scale_shape,
-)
+from npu_ops.ops.quantisation.inputs import BlockSize, DstType, OutPair, Pair
 
-_LAYOUTS = ("BNSD", "BSND")
 _CHANNELS = 128
 
 
+def _prepare(args: Arguments, outputs: Outputs) -> QuantiseCall:
+    x = args.input_tensor
+    dtype = quantised.stored_dtype(args.dst_type)
+    block = (args.block_size, _CHANNELS)
+    check_layout("input_tensor", x, args.layout)
+    checks.check_kind("input_tensor", x, inputs.DTYPES, x.device)
+    x = x if args.layout == "BNSD" else x.transpose(1, 2)
+    y, scale = inputs.allocate(outputs, x, dtype, inputs.scale_shape(x, *block))
+    return QuantiseCall(
+        x, y, scale, inputs.block_in(x, *block), AscendRule(quantised.FORMATS[dtype].largest)
+    )
+
+
+@op(_prepare, out=inputs.PAIR_OUT)
 def fa_block_quant_preprocess(
     input_tensor: Tensor,
-    block_size: int = 128,
-    dst_type: torch.dtype | int = torch.float8_e4m3fn,
+    block_size: BlockSize = 128,
+    dst_type: DstType = torch.float8_e4m3fn,
     *,
-    layout: str = "BNSD",
-    out: Pair | None = None,
+    layout: Annotated[str, one_of(("BNSD", "BSND"))] = "BNSD",
+    out: OutPair | None = None,
     backend: str | None = None,
-    **kwargs: object,
+    **kwargs: NoReturn,
 ) -> Pair:
     """Quantise attention's queries, keys or values, in blocks of tokens by 128 channels of a head.
 
@@ -48,7 +53,7 @@ def fa_block_quant_preprocess(
         layout: "BNSD" or "BSND".
         out: (y, scale), to receive the results.
         backend: Forces a back end.
-        **kwargs: Ignored, with a warning.
+        **kwargs: Ignored, with a warning. A type checker refuses them.
 
     Returns:
         y, always [B, N, S, D], and float32 scales [B, N, ceil(S / block_size), ceil(D / 128)].
@@ -57,58 +62,10 @@ def fa_block_quant_preprocess(
         ParametersInvalid: For a bad argument, before anything is written.
         BackendUnavailable: If a forced back end cannot serve the call.
     """
-    if kwargs:
-        _warn_of_ignored(", ".join(kwargs))
-    arguments = (
-        checks.as_tensor("input_tensor", input_tensor),
-        as_block_size("block_size", block_size),
-        codes.as_number(dst_type),
-        checks.as_choice("layout", layout, _LAYOUTS),
-        dispatch.as_backend_name(backend),
-    )
-    if out is None:
-        results: Pair = _op(*arguments)
-        return results
-    out = as_pair(out)
-    _into_op(*out, *arguments)
-    return out
 
 
-def _warn_of_ignored(names: str) -> None:
-    warnings.warn(f"npu_ops.fa_block_quant_preprocess ignores {names}", stacklevel=3)
-
-
-# A graph cannot hold a warning; marked so, it is given while torch.compile traces. The public mark,
-# assume_constant_result, would import torch's compiler, and with it Triton.
-vars(_warn_of_ignored)["_dynamo_marked_constant"] = True
-
-
-def _preprocess(
-    run: Run,
-    out_codes: Tensor | None,
-    out_scales: Tensor | None,
-    x: Tensor,
-    tokens: int,
-    dst_type: int,
-    layout: str,
-    backend: str | None,
-) -> Pair:
-    layout = checks.as_choice("layout", layout, _LAYOUTS)
-    check_layout("input_tensor", x, layout)
-    checks.check_kind("input_tensor", x, DTYPES, x.device)
-    tokens, dtype = as_block_size("block_size", tokens), codes.stored_dtype(dst_type)
-    x = x if layout == "BNSD" else x.transpose(1, 2)
-
-    y, scale = outputs(x, (out_codes, out_scales), dtype, scale_shape(x, tokens, _CHANNELS))
-    rule = AscendRule(codes.FORMATS[dtype].largest)
-    call = QuantiseCall(x, y, scale, block_in(x, tokens, _CHANNELS), rule)
-    y, scale = library.filled(run("fa_block_quant_preprocess", call, backend), y, scale)
-    return library.deliver(y, out_codes), library.deliver(scale, out_scales)
-
-
-_NAME = "fa_block_quant_preprocess"
-_ARGUMENTS = (
-    'Tensor input_tensor, int block_size=128, int dst_type=24, str layout="BNSD", str? backend=None'
-)
-_op = library.register(_NAME, _ARGUMENTS, "(Tensor, Tensor)", _preprocess, outs=2)
-_into_op = library.register_into(_NAME, OUT_SCHEMA, _ARGUMENTS, _preprocess)
+@samples(fa_block_quant_preprocess)
+def _samples(sampler: Sampler) -> Iterator[Sample]:
+    by_token = {"block_size": sampler.size(1), "dst_type": torch.int8}
+    cases = [*inputs.DST_TYPES, {"layout": "BSND"}, by_token]
+    return inputs.quantising_samples(sampler, "input_tensor", (1, 130, 2, 72), *cases)

@@ -1,29 +1,38 @@
-"""What the quantisation ops share: their checks, their outputs and their canonical form."""
+"""What the quantisation ops share: their arguments, outputs, canonical form and samples."""
+
+from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops._core import op as library
+from npu_ops._core.annotations import Converter
+from npu_ops._core.op import Out, Outputs, Sample, Sampler
+from npu_ops.formats import quantised
 from npu_ops.ops.quantisation.calls import Block
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-OUT_SCHEMA = "Tensor(a!) codes, Tensor(b!) scales"
+Pair = tuple[Tensor, Tensor]
+PAIR_OUT = Out(("codes", "scales"))
 _LARGEST_BLOCK = (1 << 62) - 1
 
-Pair = tuple[Tensor, Tensor]
 
-
-def as_block_size(name: str, value: object) -> int:
+def _as_block_size(name: str, value: object) -> int:
     size = checks.as_integer(name, value)
     checks.check_size(name, size, 1, _LARGEST_BLOCK, "elements")
     return size
 
 
-def as_pair(out: object) -> Pair:
+def _as_pair(name: str, out: object) -> Pair:
     if not isinstance(out, tuple | list) or len(out) != 2:
-        checks.refuse("out", "a pair of tensors (codes, scales)", checks.shown(out))
+        checks.refuse(name, "a pair of tensors (codes, scales)", checks.shown(out))
     return checks.as_tensor("out[0]", out[0]), checks.as_tensor("out[1]", out[1])
+
+
+BlockSize = Annotated[int, Converter("int", _as_block_size)]
+DstType = Annotated[torch.dtype | int, Converter("int", lambda _, x: quantised.as_number(x))]
+OutPair = Annotated[Pair, Converter("", _as_pair)]
 
 
 def matrices(tensor: Tensor) -> Tensor:
@@ -44,24 +53,32 @@ def scale_shape(x: Tensor, rows: int, columns: int) -> tuple[int, ...]:
     return *leading, (m + rows - 1) // rows, (n + columns - 1) // columns
 
 
-def outputs(
+def allocate(
+    outputs: Outputs,
     x: Tensor,
-    out: tuple[Tensor | None, Tensor | None],
     dtype: torch.dtype,
-    shape_of_scales: tuple[int, ...],
-    *,
+    shape: tuple[int, ...],
     rows_adjacent: bool = False,
-    also_read: Tensor | None = None,
 ) -> Pair:
-    """Return the codes and scales for a kernel to fill; see `library.output`."""
-    codes = library.output(
-        "out[0]", out[0], tuple(x.shape), dtype, x, (x, also_read), any_strides=True
+    """Return the quantised values, and scales of `shape`, for a kernel to fill."""
+    strides = (*(shape[-2] * shape[-1] for _ in shape[2:]), 1, shape[-2]) if rows_adjacent else None
+    codes = outputs.allocate("codes", tuple(x.shape), dtype, label="out[0]", any_strides=True)
+    return codes, outputs.allocate(
+        "scales", shape, torch.float32, label="out[1]", any_strides=True, strides=strides
     )
-    if out[1] is None and rows_adjacent:
-        *leading, rows, blocks = shape_of_scales
-        strides = (*(rows * blocks for _ in leading), 1, rows)
-        return codes, x.new_empty_strided(shape_of_scales, strides, dtype=torch.float32)
-    others = x, also_read, out[0]
-    return codes, library.output(
-        "out[1]", out[1], shape_of_scales, torch.float32, x, others, any_strides=True
-    )
+
+
+DST_TYPES: list[Sample] = [
+    {"dst_type": x} for x in (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+]
+
+
+def quantising_samples(
+    sampler: Sampler, name: str, shape: tuple[int, ...], *cases: Sample
+) -> Iterator[Sample]:
+    """Each case in each dtype, on an input `name` with a row of zeros and some special values."""
+    x = sampler.normal(*(size if size < 4 else sampler.size(size, most=64) for size in shape))
+    x[..., 1:2, :] = 0
+    if not sampler.finite:
+        x.view(-1)[:4] = torch.tensor([torch.nan, torch.inf, -0.0, 1e-30])[: x.numel()]
+    return ({name: x.to(dtype)} | case for dtype in DTYPES for case in cases)

@@ -9,12 +9,14 @@ from npu_ops import ParametersInvalid, lightning_indexer, testing
 def test_calls_from_several_python_threads(backend):
     torch.set_num_threads(2)
     # Two shapes, so that threads share some launches and not others.
-    problems = [
+    indexer_inputs = [
         testing.indexer_inputs([3000 + seed % 2 * 500], heads=16, seed=seed) for seed in range(6)
     ]
-    expected = [lightning_indexer(**each, top_k=64) for each in problems]
+    expected = [lightning_indexer(**each, top_k=64) for each in indexer_inputs]
     with ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(lambda each: lightning_indexer(**each, top_k=64), problems * 20))
+        results = list(
+            pool.map(lambda each: lightning_indexer(**each, top_k=64), indexer_inputs * 20)
+        )
     assert torch.equal(torch.stack(results), torch.stack(expected * 20))
 
 

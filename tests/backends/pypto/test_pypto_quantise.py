@@ -45,7 +45,7 @@ def test_whole_rows():
     ("width", "options", "reason"),
     [
         (8, {"dst_type": torch.float8_e4m3fn}, "only int8"),
-        (8, {"quant_mode": "pertensor"}, "no per-tensor scale"),
+        (8, {"quant_mode": "pertensor"}, "does not implement quant_mode=pertensor"),
         (65537, {}, "blocks of up to 65536"),
     ],
 )

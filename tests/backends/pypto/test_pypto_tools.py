@@ -12,7 +12,7 @@ import torch
 import npu_ops
 from npu_ops import BackendUnavailable, LightningIndexerConfigs, testing
 from npu_ops.backends.pypto import calculator, simulator
-from npu_ops.backends.pypto.launch import Launch
+from npu_ops.backends.pypto.runtime import Launch
 
 from support.inputs.indexer import assert_selects_as_oracle
 from support.inputs.pypto import (

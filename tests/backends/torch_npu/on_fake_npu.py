@@ -17,7 +17,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 import npu_ops
 from npu_ops import dispatch, testing
-from npu_ops._core import op as library
+from npu_ops._core import op as registration
 from npu_ops.backends.pypto import launch
 from npu_ops.backends.torch_npu import vendor
 
@@ -115,7 +115,8 @@ def served_by(op, arguments):
     def faked(x):
         return torch.empty(x.shape, dtype=x.dtype, device="npu:0") if torch.is_tensor(x) else x
 
-    vendor.call, launch.run, library._run_nothing = vendor_call, pypto_launch, dispatch.run
+    vendor.call, launch.run = vendor_call, pypto_launch
+    registration.skip_kernel = registration.run_kernel
     dispatch._warned.clear()
     expected = kinds(op(**arguments, backend="reference"))
     with MODE, warnings.catch_warnings(record=True) as caught:

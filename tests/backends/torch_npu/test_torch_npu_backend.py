@@ -153,8 +153,8 @@ def test_out_receives_the_vendors_results(torch_npu):
         ({"dtype": torch.float8_e4m3fn}, {}, r"query: .*got float8_e4m3fn \(the limit on A2\)"),
         ({"heads": 65}, {}, "heads: expected 1 to 64, got 65"),
         ({}, {"top_k": 4096}, "sparse_count: expected 1 to 2048, got 4096"),
-        ({}, {"return_scores": True}, "does not return scores"),
-        ({}, {"key_ranges": [[[0, 4]]]}, "does not take key_ranges"),
+        ({}, {"return_scores": True}, "does not implement return_scores"),
+        ({}, {"key_ranges": [[[0, 4]]]}, "does not implement key_ranges"),
         ({}, {"key_scale": torch.ones(1, 128, 1)}, "key_scale: expected float16, got float32"),
         ({"dtype": torch.half}, {"key_scale": torch.ones(1, 128, 1)}, "no key_scale"),
     ],
@@ -207,10 +207,10 @@ def test_other_errors_of_the_vendors_are_not_hidden(torch_npu, monkeypatch):
 
 
 def test_the_back_end_needs_a_chip_that_it_knows(torch_npu, monkeypatch):
-    assert "name one with install(chip=...)" in dispatch.why_unusable("torch_npu")
+    assert "name one with install(chip=...)" in dispatch.unusable_reason("torch_npu")
     monkeypatch.setattr(torch_npu.npu, "get_soc_version", lambda: 202)
     monkeypatch.setattr(torch_npu.npu, "get_device_name", lambda: "Ascend310P3")
-    assert dispatch.why_unusable("torch_npu") == "it knows A2, A3 and A5, not Ascend310P3"
+    assert dispatch.unusable_reason("torch_npu") == "it knows A2, A3 and A5, not Ascend310P3"
 
 
 @on(["A5"])

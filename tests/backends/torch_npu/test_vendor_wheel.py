@@ -44,7 +44,7 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "described": f"torch_npu .the vendor's operators, on {chip}.",
         "unsorted, unmasked": QUANT,
         "128 heads": "pypto indexer_ragged",
-        "with scores": ".*slow reference .torch_npu: it does not return scores; pypto: it does.*",
+        "with scores": ".*slow reference .torch_npu: it .* return_scores; pypto: it does.*",
         "decode": QUANT,
         "decode, 64 channels": "pypto indexer_decode",
         "the same, int64": "pypto indexer_ragged",
@@ -55,7 +55,7 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "int8 flash": on_a5(BLOCK, "pypto quantise_rows"),
         "rows": ROW,
         "grouped rows": ROW,
-        "fp8 tensor": on_a5(ROW, slow + "it writes only int8."),
+        "fp8 tensor": on_a5(ROW, slow + "it does not implement quant_mode=pertensor."),
         "attention, torch.int8": PACKED,
         "attention, torch.float8_e4m3fn": on_a5(PACKED, ".*slow reference .*key: expected int8.*"),
         "write": "npu_scatter_nd_update_",
@@ -155,7 +155,7 @@ def test_the_cure_for_torch_npu_without_cann():
     program = """
 import torch
 from npu_ops import compat, dispatch
-print(dispatch.why_unusable("torch_npu"))
+print(dispatch.unusable_reason("torch_npu"))
 compat.install("A2")
 import torch_npu
 print(torch_npu.npu_dynamic_quant(torch.ones(1, 2).half())[0].tolist())

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from npu_ops import KVCache, ParametersInvalid
-from npu_ops._core import op as library
-from npu_ops.backends import BACKENDS
-from npu_ops.formats.keys import DTYPES, MODES
+from npu_ops._core import op as registration
+from npu_ops.formats.keys import FLOAT_DTYPES, MODES
 
 from support.oracles import kv_cache as oracle
 
@@ -37,14 +36,18 @@ def assert_attends(cache, query, **options):
 def test_random_caches(cpu_backend, seed):
     rng = random.Random(seed)
     modes = {"key_mode": MODES[seed % 4], "value_mode": MODES[seed // 4 % 4]}
-    dtype = rng.choice(DTYPES) if seed % 16 == 0 else torch.float32  # so that read does not round
+    dtype = (
+        rng.choice(FLOAT_DTYPES) if seed % 16 == 0 else torch.float32
+    )  # so that read does not round
     tokens, heads = rng.choice([1, 63, 64, 65, 200]), rng.randint(1, 3)
     width, page_size = rng.choice([1, 20, 32, 72, 96, 128]), rng.choice([1, 5, 16, 128])
     cache = filled(tokens, heads, width, seed, dtype=dtype, page_size=page_size, **modes)
     for queries, group in [(1, 1), (1, 2), (1, 3), (2, 4), (rng.randint(3, 70), rng.randint(1, 4))]:
         query = torch.randn(width, min(queries, tokens), heads * group).permute(1, 2, 0)
         scale = rng.choice([None, None, -0.1, 0])
-        assert_attends(cache, query.to(rng.choice(DTYPES)), scale=scale, causal=rng.random() < 0.7)
+        assert_attends(
+            cache, query.to(rng.choice(FLOAT_DTYPES)), scale=scale, causal=rng.random() < 0.7
+        )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -122,22 +125,15 @@ def test_the_op_checks_its_table(cpu_backend, table, length):
         torch.ops.npu_ops.kv_attend(*op_arguments(table, length))
 
 
-def test_opcheck():
-    ops, encoding = torch.ops.npu_ops, (torch.randn(3, 2, 40), "tq3", "key")
-    torch.library.opcheck(ops.kv_encode, encoding)
-    torch.library.opcheck(ops.kv_decode, (ops.kv_encode(*encoding), "tq3", 40, torch.float16))
-    torch.library.opcheck(ops.kv_attend, op_arguments())
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_a_cache_on_a_device_never_reads_its_tensors(monkeypatch, mode):
     ran = set()
 
-    def run_on_meta(op, call, cpu_backend):
-        ran.add(op)
-        BACKENDS["reference"].kernels[op].run(call)
+    def run_on_meta(declared, call, args):
+        ran.add(declared.name)
+        return registration.run_kernel(declared, call, args)
 
-    monkeypatch.setattr(library, "_run_nothing", run_on_meta)
+    monkeypatch.setattr(registration, "skip_kernel", run_on_meta)
     cache = KVCache(2, 40, key_mode=mode, value_mode="int8", page_size=4, device="meta")
     rows = torch.empty(10, 2, 40, device="meta")
     cache.append(rows, rows)

@@ -130,7 +130,7 @@ def test_infinite_logits(backend, heads, k, sink):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_an_empty_batch_may_be_described_by_empty_lists(path, layout):
+def test_an_empty_batch_may_be_described_by_empty_lists(backend_on_best_isa, layout):
     shape = (0, 4) if layout == "TND" else (0, 4, 4)
     query, pages = torch.ones(*shape, 8), torch.ones(2, 4, 1, 8)
     batch = {"block_table": [], "query_lens": [], "layout": layout}
@@ -187,14 +187,14 @@ def test_pages_more_than_2_gib_apart_are_read_in_place(backend):
     assert_attends_as_oracle(requests, given | {"key": far, "value": far}, 0.2)
 
 
-def test_slots_of_positions(path):
+def test_slots_of_positions(backend_on_best_isa):
     assert positions_to_slots([[[[1, -1, -1]]]], [[3]], 64).tolist() == [[[[193, -1, -1]]]]
     assert positions_to_slots([[[[65]]]], [[0, 2**31 - 1]], 64).item() == 2**37 - 63
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("page_size", [1, 7, 16])
-def test_slots_find_the_rows_of_the_positions(path, layout, page_size):
+def test_slots_find_the_rows_of_the_positions(backend_on_best_isa, layout, page_size):
     torch.manual_seed(page_size)
     requests = [random_request(keys, queries) for keys, queries in ((40, 3), (0, 1), (9, 2))]
     given = stored(requests, layout, page_size, spare=1)

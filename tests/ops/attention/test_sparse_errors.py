@@ -55,7 +55,7 @@ def positions(*last_row):
         ({"out": ones(1, 2, 4, 32).half()}, "out: expected dtype torch.float32"),
     ],
 )
-def test_sparse_attention(path, change, message):
+def test_sparse_attention(backend_on_best_isa, change, message):
     given = stored([random_request(20, 2)], page_size=16) | {"scale": 1, "out": ones(1, 2, 4, 32)}
     with refused(message):
         npu_ops.sparse_attention(**given | change)
@@ -73,7 +73,7 @@ def test_sparse_attention(path, change, message):
         (([1, 2], [[1, 0]], 4), "indices: expected 4 dimensions"),
     ],
 )
-def test_positions_to_slots(path, arguments, message):
+def test_positions_to_slots(backend_on_best_isa, arguments, message):
     with refused(message):
         npu_ops.positions_to_slots(*arguments)
 
@@ -91,7 +91,7 @@ def test_positions_to_slots(path, arguments, message):
         ({"cache": ones(4).char().expand(2, 3, 4)}, "cache...do not overlap"),
     ],
 )
-def test_the_writers(path, quantised, change, message):
+def test_the_writers(backend_on_best_isa, quantised, change, message):
     given = {"cache": torch.zeros(2, 3, 4).char(), "slots": [0, 1], "rows": ones(2, 4).char()}
     if quantised:
         given |= {"scale_cache": ones(2, 3), "rows": ones(2, 4)}
@@ -118,7 +118,7 @@ def test_the_writers(path, quantised, change, message):
         (prolog_inputs(width=96), "query: expected a power of two...got 96"),
     ],
 )
-def test_the_prolog(path, change, message):
+def test_the_prolog(backend_on_best_isa, change, message):
     given = prolog_inputs()
     with refused(message):
         npu_ops.indexer_prolog(**given | change)

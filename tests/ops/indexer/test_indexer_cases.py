@@ -132,6 +132,7 @@ def check_long_prefill(queries, most_bytes):
     torch.testing.assert_close(chosen, scores.topk(2048).values)
 
 
+@pytest.mark.full
 def test_the_score_matrix_is_never_held_whole(isa):
     torch.set_num_threads(2)
     queries = 512 if isa == "scalar" else 4096  # whole, it would take 256 MiB or 2 GiB

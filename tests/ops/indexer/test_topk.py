@@ -22,10 +22,13 @@ SPREADS = {
     "falling": lambda n: -torch.arange(n).float(),
     "periodic": lambda n: (torch.arange(n) % 32).float(),
 }
+LONG_ROWS = [
+    pytest.param(*x, marks=pytest.mark.too_large_to_interpret) for x in ((5000, 2048), (32768, 300))
+]
 
 
 @pytest.mark.parametrize("spread", SPREADS)
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (9, 20), (700, 699), (5000, 2048), (32768, 300)])
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (9, 20), (700, 699), *LONG_ROWS])
 def test_matches_a_full_sort(backend, spread, n, k):
     torch.manual_seed(n)
     scores = SPREADS[spread](n)

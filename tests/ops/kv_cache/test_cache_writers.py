@@ -30,7 +30,7 @@ def written(cache, slots, rows):
     return expected
 
 
-def test_slot_minus_one_is_skipped(path):
+def test_slot_minus_one_is_skipped(backend_on_best_isa):
     cache = torch.zeros(1, 4, 2)
     assert write_cache(cache, [1, -1], torch.ones(2, 2)) is cache
     assert cache[0, :, 0].tolist() == [0, 1, 0, 0]
@@ -39,7 +39,7 @@ def test_slot_minus_one_is_skipped(path):
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_random_writes(path, seed):
+def test_random_writes(backend_on_best_isa, seed):
     pick, dtype = random.Random(seed), STORED_DTYPES[seed % len(STORED_DTYPES)]
     row = pick.choice([(), (5,), (1, 64), (3, 7), (0,)])
     pages, page_size = pick.randint(1, 4), pick.choice([1, 3, 8])
@@ -61,7 +61,7 @@ def test_rows_of_more_dimensions_go_to_the_reference():
     assert torch.equal(write_cache(cache, slots, rows), expected)
 
 
-def test_rows_may_come_from_the_cache(path):
+def test_rows_may_come_from_the_cache(backend_on_best_isa):
     cache = torch.arange(4.0).view(1, 4, 1)
     write_cache(cache, [1, 2, 3], cache[0, :3])
     assert cache.flatten().tolist() == [0, 0, 1, 2]

@@ -9,7 +9,7 @@ from npu_ops.ops.metadata.mask_config import DTYPES
 
 from support.oracles import metadata as oracle
 
-pytestmark = pytest.mark.usefixtures("cpu_path")
+pytestmark = pytest.mark.usefixtures("cpu_backend_on_best_isa")
 
 
 def drawn(matrix):

@@ -15,7 +15,7 @@ from npu_ops import (
     rotary_inv_freq,
 )
 
-pytestmark = pytest.mark.usefixtures("cpu_path")
+pytestmark = pytest.mark.usefixtures("cpu_backend_on_best_isa")
 
 BIG = 2**30
 ONE = torch.ones(1)

@@ -7,7 +7,7 @@ from npu_ops import AttentionScales, DecoderInfo, MaskConfig, RotaryConfig, buil
 
 from support.oracles import metadata as oracle
 
-pytestmark = pytest.mark.usefixtures("cpu_path")
+pytestmark = pytest.mark.usefixtures("cpu_backend_on_best_isa")
 
 EVERYTHING = {
     "max_q_len": 4,

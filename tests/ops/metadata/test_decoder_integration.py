@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_ops import (
     AttentionScales,
@@ -18,8 +17,7 @@ from npu_ops import (
     rotary_inv_freq,
     unpack_tokens,
 )
-from npu_ops._core import op as library
-from npu_ops.backends import BACKENDS
+from npu_ops._core import op as registration
 
 BATCHES = [([2, 0, 3], [5, 1, 3]), ([4, 1], [6, 2]), ([1, 1, 1, 2], [1, 2, 3, 4])]
 
@@ -52,27 +50,8 @@ def assert_same(actual, expected):
     assert [each.tolist() for each in actual] == [each.tolist() for each in expected]
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        self.seen.append((op, arguments))
-        return op(*arguments, **options or {})
-
-
-def test_opcheck():
-    arguments = arguments_of(BATCHES[0])
-    with Calls() as calls:
-        step(*arguments, out=DecoderInfo(*step(*arguments)[:9]))
-        build_attention_mask([1], out=torch.zeros(1, 1, 1, dtype=torch.bool))
-    ours = {op: given for op, given in calls.seen if op.namespace == "npu_ops"}
-    assert len(ours) == 5
-    for op, given in ours.items():
-        torch.library.opcheck(op, given)
-
-
 @pytest.mark.parametrize("counts_given", [True, False])
+@pytest.mark.full
 def test_compile_as_the_batch_changes(counts_given):
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
@@ -105,11 +84,11 @@ def test_the_reference_never_reads_a_device_tensor(monkeypatch):
     """Meta tensors have no values, so any read would raise."""
     ran = []
 
-    def run_on_meta(op, call, backend):
-        ran.append(op)
-        BACKENDS["reference"].kernels[op].run(call)
+    def run_on_meta(declared, call, args):
+        ran.append(declared.name)
+        return registration.run_kernel(declared, call, args)
 
-    monkeypatch.setattr(library, "_run_nothing", run_on_meta)
+    monkeypatch.setattr(registration, "skip_kernel", run_on_meta)
     q_lens, kv_lens, *counts = arguments = arguments_of(BATCHES[0])
     results = step(q_lens.to("meta"), kv_lens.to("meta"), *counts)
     assert len(ran) == 3

@@ -11,7 +11,7 @@ from npu_ops import RotaryConfig, build_decoder_info, rotary_inv_freq
 
 from support.oracles import metadata as oracle
 
-pytestmark = pytest.mark.usefixtures("cpu_path")
+pytestmark = pytest.mark.usefixtures("cpu_backend_on_best_isa")
 
 PLAIN = [1, 0.1, 0.01, 0.001]
 V32 = {

@@ -4,47 +4,11 @@ import pytest
 import torch
 
 import npu_ops
-from npu_ops import dispatch
-from npu_ops.ops.quantisation.calls import (
-    AscendRule,
-    Block,
-    DequantiseCall,
-    FastDeployRule,
-    QuantiseCall,
-)
+from npu_ops._core import op as registration
 
 from support.inputs.quantisation import gaussian
 
 FP8 = torch.float8_e4m3fn
-
-
-def registered_calls():
-    x, counts = gaussian(2, 5, 200), torch.tensor([5, 2])
-    codes, scales = torch.zeros(2, 5, 200, dtype=FP8), torch.zeros(2, 5, 2)
-    heads = x.view(1, 2, 5, 200)
-    return {
-        "npu_dynamic_block_quant": (x, 2.0, "rint", 1, 2, 64),
-        "npu_dynamic_quant": (x, gaussian(2, 200), torch.tensor([3, 10])),
-        "block_dequant": (x.char(), scales + 1, 1, 128, torch.bfloat16),
-        "fa_block_quant_preprocess": (heads, 128, 1, "BSND"),
-        "fa_block_quant_preprocess_into": (heads.char(), scales[None], heads, 1, 1),
-        "per_token_quant": (x[0],),
-        "per_token_quant_into": (codes[0], scales[0], x[0]),
-        "per_token_quant_padding": (x[0],),
-        "per_token_quant_padding_into": (codes[0], torch.zeros(2, 8).T, x[0]),
-        "masked_per_token_quant": (x, counts),
-        "masked_per_token_quant_into": (codes, scales, x, counts),
-    }
-
-
-@pytest.mark.parametrize("name", registered_calls())
-def test_opcheck(backend, name):
-    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    if not name.endswith(("quant_into", "padding_into")):
-        tests.append("test_schema")  # it cannot take fp8 arguments
-    op = getattr(torch.ops.npu_ops, name).default
-    results = torch.library.opcheck(op, registered_calls()[name], test_utils=tests)
-    assert set(results.values()) == {"SUCCESS"}
 
 
 def every_op(x, counts, out):
@@ -73,6 +37,7 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize(("compiler", "dynamic"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.full
 def test_compiles_to_one_graph(compiler, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(every_op, fullgraph=True, backend=compiler, dynamic=dynamic)
@@ -126,23 +91,7 @@ def test_floats_and_dtypes_count_in_a_replays_signature(isa):
             assert_equal(npu_ops.block_dequant(x.char(), scale, dtype=dtype), x.to(dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, FP8, torch.uint8], ids=str)
-def test_on_a_device_the_reference_never_reads_a_value(dtype):
-    x, scales, pair = (
-        torch.empty(shape, device="meta") for shape in [(1, 2, 5, 9), (1, 2, 5, 3), 2]
-    )
-    codes, block = x.to(dtype), Block(1, 4)
-    smoothing = {"smooth": x[0, :, 0], "group_ends": pair.int()}
-    calls = [
-        (
-            "npu_dynamic_quant",
-            QuantiseCall(x, codes, scales, block, AscendRule(127.0), **smoothing),
-        ),
-        (
-            "masked_per_token_quant",
-            QuantiseCall(x, codes, scales, block, FastDeployRule(True, True), live_rows=pair.int()),
-        ),
-        ("block_dequant", DequantiseCall(codes, scales, x, block)),
-    ]
-    # Reading a meta tensor raises, where a real device would synchronise.
-    assert [dispatch.run(op, call, None) for op, call in calls] == [None] * 3
+def test_on_a_device_hifloat8_reads_no_value(monkeypatch):
+    monkeypatch.setattr(registration, "skip_kernel", registration.run_kernel)
+    pair = npu_ops.npu_dynamic_quant(torch.empty(5, 9, device="meta"), dst_type=290)
+    assert npu_ops.block_dequant(pair[0], pair[1][:, None]).is_meta

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.kv_cache.codec import decoded
-from npu_ops.ops.kv_cache.calls import AttendCall
+from npu_ops.ops.attention.calls import AttendCall
 
 _KEYS_AT_ONCE, _QUERIES_AT_ONCE = 1024, 256
 
@@ -39,7 +40,7 @@ def _attend(call: AttendCall, query: Tensor, ends: Tensor) -> Tensor:
     return out / total.where(ends[:, None, None, None] > 0, 1)
 
 
-@torch.no_grad()
+@kernel("kv_attend")
 def run(call: AttendCall) -> None:
     queries, heads = len(call.query), call.keys.shape[2]
     later_tokens = torch.arange(queries - 1, -1, -1, device=call.device)
@@ -47,5 +48,4 @@ def run(call: AttendCall) -> None:
     for first in range(0, queries, _QUERIES_AT_ONCE):
         some = slice(first, first + _QUERIES_AT_ONCE)
         query = call.query[some].float().unflatten(1, (heads, -1))
-        with torch._C._DisableAutocast():
-            call.out[some] = _attend(call, query, ends[some]).flatten(1, 2)
+        call.out[some] = _attend(call, query, ends[some]).flatten(1, 2)

@@ -1,9 +1,10 @@
-"""Sparse attention as gather, softmax and a weighted sum; and the slots of positions."""
+"""Sparse attention as gather, softmax and a weighted sum."""
 
 import torch
 from torch import Tensor
 
-from npu_ops.ops.attention.calls import SlotsCall, SparseCall
+from npu_ops.backends.interface import kernel
+from npu_ops.ops.attention.calls import SPARSE_OPTIONS, SparseCall
 
 _GATHERED_AT_ONCE = 1 << 23
 
@@ -42,7 +43,7 @@ def _attend(call: SparseCall, block: tuple[int, slice], request: Tensor, end: Te
         call.lse[block] = lse.where(lse != torch.inf, torch.nan).flatten(1)  # as the weights are
 
 
-@torch.no_grad()
+@kernel("sparse_attention", supports=SPARSE_OPTIONS)
 def attend(call: SparseCall) -> None:
     batch, (_, _, heads, k) = call.batch, call.indices.shape
     if call.has_no_work:
@@ -54,16 +55,4 @@ def attend(call: SparseCall) -> None:
     for outer in range(batch.queries.outer):
         for first in range(0, batch.queries.inner, step):
             block = outer, slice(first, first + step)
-            with torch._C._DisableAutocast():
-                _attend(call, block, rows.request[block], rows.end[block])
-
-
-def to_slots(call: SlotsCall) -> None:
-    keys, positions = call.batch.keys, call.indices.long()
-    if 0 in (call.batch.requests, keys.capacity):
-        call.out.fill_(-1)
-        return
-    request, live = call.batch.live_rows(call.device)
-    used = live[..., None, None] & (positions >= 0) & (positions < keys.capacity)
-    page, offset = keys.locate(request[..., None, None], positions * used)
-    call.out.copy_((page * keys.inner + offset).where(used, -1))
+            _attend(call, block, rows.request[block], rows.end[block])

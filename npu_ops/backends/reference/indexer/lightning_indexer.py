@@ -1,11 +1,14 @@
+"""The indexer's formula, a block of rows at a time, followed by a sort."""
+
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.indexer.topk import BLOCK_SCORES, best_positions
 from npu_ops.layout import Rows
-from npu_ops.ops.indexer.calls import IndexerCall, IndexerInputs
+from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
 # A sum of this many int8 products is exact in fp32.
 _EXACT_CHANNELS = 1024
@@ -69,7 +72,11 @@ def _blocks(inputs: IndexerInputs, rows: Rows) -> Iterator[tuple[tuple[int, slic
                 yield (outer, slice(first, first + step)), count
 
 
-@torch.no_grad()
+@kernel(
+    *SELECTING_OPS,
+    "lightning_indexer_scores",
+    supports=INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores"},
+)
 def run(call: IndexerCall) -> None:
     inputs, device = call.inputs, call.device
     rows = inputs.batch.rows(device)
@@ -81,8 +88,7 @@ def run(call: IndexerCall) -> None:
 
     indices, kept_scores = by_row(call.indices, -1), by_row(call.scores, -torch.inf)
     for block, keys in _blocks(inputs, rows):
-        with torch._C._DisableAutocast():
-            scores = _score_block(inputs, block, rows.request[block], keys)
+        scores = _score_block(inputs, block, rows.request[block], keys)
         start, end = rows.start[block][:, None], rows.end[block][:, None]
         positions = torch.arange(keys, device=device)
 

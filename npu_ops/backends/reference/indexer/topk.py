@@ -1,6 +1,9 @@
+"""Top-k as a stable sort."""
+
 import torch
 from torch import Tensor
 
+from npu_ops.backends.interface import kernel
 from npu_ops.ops.indexer.calls import TopkCall
 
 # Rows are sorted in blocks of about this many scores, to bound the memory.
@@ -20,7 +23,7 @@ def best_positions(scores: Tensor, lengths: Tensor, k: int, sorted: bool) -> Ten
     return best.masked_fill(best >= lengths[:, None], -1)
 
 
-@torch.no_grad()
+@kernel("topk", supports={"lengths", "sorted"})
 def run(call: TopkCall) -> None:
     scores, indices = call.scores, call.indices
     rows, n = scores.shape

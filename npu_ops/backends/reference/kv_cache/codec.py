@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from npu_ops.formats.keys import TQ_BITS, TQ_BLOCK
+from npu_ops.backends.interface import kernel
+from npu_ops.formats.keys import KEY_FORMATS, TQ_BLOCK
 from npu_ops.ops.kv_cache.calls import DecodeCall, EncodeCall, tq_blocks
 
 _SIGNS = [1.0 if sign == "+" else -1.0 for sign in "+-+-++-+--+-++-+--+-+--+-++-+--+"]
@@ -18,9 +19,9 @@ _BOUNDARIES = {
 }
 
 
-def _constant(values: list[float], beside: Tensor) -> Tensor:
+def _constant(values: list[float], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu").to(
-        beside.device, non_blocking=True
+        like.device, non_blocking=True
     )
 
 
@@ -96,14 +97,21 @@ def decode_tq(rows: Tensor, bits: int) -> Tensor:
 def decoded(rows: Tensor, mode: str, width: int) -> Tensor:
     if mode == "none":
         return rows.float()
-    return decode_int8(rows) if mode == "int8" else decode_tq(rows, TQ_BITS[mode])[..., :width]
+    return (
+        decode_int8(rows)
+        if mode == "int8"
+        else decode_tq(rows, KEY_FORMATS[mode].bits)[..., :width]
+    )
 
 
-@torch.no_grad()
+@kernel("kv_encode")
 def encode(call: EncodeCall) -> None:
     values, mode = call.values, call.mode
-    call.rows.copy_(encode_int8(values) if mode == "int8" else encode_tq(values, TQ_BITS[mode]))
+    call.rows.copy_(
+        encode_int8(values) if mode == "int8" else encode_tq(values, KEY_FORMATS[mode].bits)
+    )
 
 
+@kernel("kv_decode")
 def decode(call: DecodeCall) -> None:
     call.out.copy_(decoded(call.rows, call.mode, call.out.shape[-1]))

@@ -1,11 +1,11 @@
-"""Writes into a paged cache, and the indexer's prolog."""
+"""Writes into a paged cache, with no shape that depends on which slots are skipped."""
 
 import torch
 from torch import Tensor
 
-from npu_ops.backends.reference.kv_cache.codec import butterflies
+from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.quantisation.quantise import by_ascend_rule
-from npu_ops.ops.attention.calls import PrologCall, WriteCall
+from npu_ops.ops.kv_cache.calls import WriteCall
 from npu_ops.ops.quantisation.calls import AscendRule, Block
 
 
@@ -46,7 +46,7 @@ def quantised(
     return codes[..., 0, :].view(dtype), scales[..., 0, :]
 
 
-@torch.no_grad()
+@kernel("write_cache", "write_quantised_cache", supports={"use_ue8m0"})
 def write(call: WriteCall) -> None:
     cache, slots, rows, scale_cache, power_of_two = call
     page_size = max(1, cache.shape[1])
@@ -55,36 +55,3 @@ def write(call: WriteCall) -> None:
         rows, scales = quantised(rows, cache.dtype, scale_cache.shape[-1], power_of_two)
         put(scale_cache, indices, scales.to(scale_cache.dtype))
     put(cache, indices, rows.to(cache.dtype))
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn each pair of x's channels. `cos` and `sin` have one entry a pair."""
-    pairs, axis = cos.shape[-1], -1 if interleaved else -2
-    a, b = x.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
-    return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-
-
-@torch.no_grad()
-def prolog(call: PrologCall) -> None:
-    _, heads, width = call.query.shape
-    cos, sin = call.cos.float()[:, None], call.sin.float()[:, None]
-    first = width - 2 * cos.shape[-1] if call.rope_last else 0
-    end = first + 2 * cos.shape[-1]
-
-    def rotated(x: Tensor) -> Tensor:
-        turned = rope(x[..., first:end], cos, sin, call.interleaved)
-        x = torch.cat([x[..., :first], turned, x[..., end:]], -1)
-        return butterflies(x) * width**-0.5 if call.hadamard else x
-
-    weight, bias = call.norm_weight.float(), call.norm_bias.float()
-    key = torch.layer_norm(call.key.float(), [width], weight, bias, call.eps)[:, None]
-    write(
-        WriteCall(call.key_cache, call.slots, rotated(key), call.key_scale_cache, call.power_of_two)
-    )
-
-    query = rotated(call.query.float())
-    if call.query_scale is not None:
-        query, scales = quantised(query, call.out.dtype, 1, call.power_of_two)
-        call.query_scale.copy_(scales[..., 0])
-    call.out.copy_(query)
-    call.weights_out.copy_(call.weights.float() * (heads * width) ** -0.5)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from npu_ops.backends.reference.metadata import mask as attention_mask
-from npu_ops.backends.reference.metadata import rotary
-from npu_ops.ops.metadata.calls import PACKED_MASK_ROWS, DecoderCall
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.reference.metadata import mask, rotary
+from npu_ops.ops.metadata.calls import DECODER_OPS, PACKED_MASK_ROWS, DecoderCall
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def tokens_info(lengths: Tensor, tokens: int) -> Tensor:
     return torch.stack([request, torch.arange(tokens, device=lengths.device) - start], 1)
 
 
-@torch.no_grad()
+@kernel(*DECODER_OPS)
 def run(call: DecoderCall) -> None:
     out = call.out
     q_lens = None if call.q_lens is None else call.q_lens.long().clamp(0, call.longest_q)
@@ -52,7 +52,7 @@ def run(call: DecoderCall) -> None:
             out.tokens_info.copy_(tokens_info(q_lens, len(out.tokens_info)))
         if out.mask is not None and call.mask is not None:
             keys = kv_lens if call.mask.over_kv_lens and kv_lens is not None else q_lens
-            out.mask.copy_(attention_mask.allowed(call.mask, q_lens, keys, out.mask.shape))
+            out.mask.copy_(mask.allowed(call.mask, q_lens, keys, out.mask.shape))
 
     if kv_lens is not None:
         if out.kv_offsets is not None:

@@ -1,9 +1,13 @@
+"""Ascend's and FastDeploy's rules for scales and rounding, and their inverse."""
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from npu_ops.backends.interface import kernel
 from npu_ops.formats import hifloat8
 from npu_ops.formats.quantised import HIFLOAT8
+from npu_ops.ops.quantisation import calls
 from npu_ops.ops.quantisation.calls import (
     AscendRule,
     Block,
@@ -52,7 +56,7 @@ def by_ascend_rule(
     amax = block_max(x.abs().nan_to_num(0.0, 0.0), block)
     if per_tensor:
         amax = amax.amax().view(1, 1, 1, 1)
-    scale = _divided(amax.clamp(min=rule.least_peak), rule.largest_code)
+    scale = _divided(amax.clamp(min=rule.min_amax), rule.largest_code)
     scale = (_up_to_power_of_two(scale) if rule.power_of_two else scale).clamp(max=rule.ceiling)
     divisor = scale.masked_fill(scale == 0, 1.0)
     quotient = x / (divisor if per_tensor else spread(divisor, block, x))
@@ -77,7 +81,7 @@ def by_fastdeploy_rule(x: Tensor, block: Block, rule: FastDeployRule) -> tuple[T
     return to_bytes(quotient, 448, torch.float8_e4m3fn), scale
 
 
-@torch.no_grad()
+@kernel(*calls.QUANTISING_OPS, supports=calls.VENDOR_OPTIONS | {"fine_grained_range", "use_ue8m0"})
 def quantise(call: QuantiseCall) -> None:
     call.scales.zero_()
     if call.x.numel() == 0:
@@ -99,7 +103,7 @@ def quantise(call: QuantiseCall) -> None:
     call.scales[:, :, : scales.shape[2]] = scales
 
 
-@torch.no_grad()
+@kernel("block_dequant", supports={"row_block_size", "col_block_size", "dtype"})
 def dequantise(call: DequantiseCall) -> None:
     if call.codes.numel() == 0:
         return

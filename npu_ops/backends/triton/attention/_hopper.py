@@ -124,8 +124,8 @@ def attend(
         _decode(latents.index(0), _fetch_codes(key, key_scale, coming, KEY_STRIDE, SCALE_STRIDE))
     async_copy.commit_group()
     coming = _slots(slots, start + TILE, stop, by_row)
-    asked = _query(query, row // tokens, row % tokens, first_head, HEADS, _LATENT)
-    asked_rope = _query(query_rope, row // tokens, row % tokens, first_head, HEADS, _ROPE)
+    query_tile = _query(query, row // tokens, row % tokens, first_head, HEADS, _LATENT)
+    rope_tile = _query(query_rope, row // tokens, row % tokens, first_head, HEADS, _ROPE)
 
     peak = gl.full([TILE], -float("inf"), gl.float32, gl.SliceLayout(1, _LOGITS))
     totals = gl.zeros(
@@ -138,10 +138,10 @@ def attend(
         _barrier()
         logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
         logits = hopper.warpgroup_mma(
-            asked, latents.index(now).permute((1, 0)), logits, use_acc=False, is_async=True
+            query_tile, latents.index(now).permute((1, 0)), logits, use_acc=False, is_async=True
         )
         logits = hopper.warpgroup_mma(
-            asked_rope, ropes.index(now).permute((1, 0)), logits, is_async=True
+            rope_tile, ropes.index(now).permute((1, 0)), logits, is_async=True
         )
 
         seen = _slots(slots, first, stop, gl.SliceLayout(0, _LOGITS))
@@ -188,7 +188,7 @@ def attend(
         if sinks is not None:
             total += gl.exp2(gl.load(sinks + heads, real).to(gl.float32) * _LOG2_OF_E - largest)
         # Through shared memory, so that the stores are 16 bytes wide.
-        asked.store((sums * gl.where(empty, no_share, 1 / total)[:, None]).to(dtype))
+        query_tile.store((sums * gl.where(empty, no_share, 1 / total)[:, None]).to(dtype))
         heads = first_head + gl.arange(0, TILE, by_row)[:, None]
         items = (row * HEADS + heads) * _LATENT + _channels(_LATENT, _FLOATS)
-        gl.store(out + items, asked.load(_FLOATS), heads < HEADS)
+        gl.store(out + items, query_tile.load(_FLOATS), heads < HEADS)

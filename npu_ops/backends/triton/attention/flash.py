@@ -8,12 +8,7 @@ import triton.language as tl
 
 from npu_ops.backends.triton.numbers import dot, load_float, narrowed, store_float, widened
 from npu_ops.backends.triton.rows import Batch, find_keys, find_row
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    at,
-    plain,
-)
+from npu_ops.backends.triton.views import Value, View, at, restored
 
 _LOG2_OF_E = tl.constexpr(math.log2(math.e))
 # The least peak of a query that has keys. Only one that has none keeps a peak of -inf.
@@ -123,26 +118,26 @@ def attend(
     outer, inner, request, _, end, first_key = find_row(batch, row)
     member = block * HEADS + tl.arange(0, HEADS)
     heads, real = kv_head * GROUP + member, member < GROUP
-    asked = _load(query, outer, inner, heads[:, None], real[:, None], dtype)
+    query_tile = _load(query, outer, inner, heads[:, None], real[:, None], dtype)
     if query_rope.items is not None:
-        asked_rope = _load(query_rope, outer, inner, heads[:, None], real[:, None], dtype)
+        rope_tile = _load(query_rope, outer, inner, heads[:, None], real[:, None], dtype)
 
     peak, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
     sums = ()
     for _channel in tl.static_range(0, value.width, value.chunk):
         sums += (tl.zeros([HEADS, value.chunk], tl.float32),)
-    start = tl.program_id(1) * plain(span)
-    stop = tl.where(end > 0, tl.minimum(start + plain(span), plain(k)), 0)
+    start = tl.program_id(1) * restored(span)
+    stop = tl.where(end > 0, tl.minimum(start + restored(span), restored(k)), 0)
     for first in range(start, stop, KEYS):
         columns = first + tl.arange(0, KEYS)
         positions = tl.load(at(indices, outer, inner, kv_head, columns), columns < stop, -1)
         seen = (positions >= 0) & (positions < end)
         page, slot, seen = find_keys(batch.keys, request, first_key, positions.to(tl.int32), seen)
         keys = _load(key, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
-        logits = _products(asked, keys, tl.zeros([HEADS, KEYS], tl.float32))
+        logits = _products(query_tile, keys, tl.zeros([HEADS, KEYS], tl.float32))
         if key_rope.items is not None:
             ropes = _load(key_rope, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
-            logits = _products(asked_rope, ropes, logits)
+            logits = _products(rope_tile, ropes, logits)
         logits = tl.where(seen[None, :], logits * (scale * _LOG2_OF_E), -float("inf"))
 
         floor = tl.where(seen, LEAST_PEAK, -float("inf"))[None, :]
@@ -182,8 +177,8 @@ def merge(
     LANES: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS + tl.arange(0, 1)
-    real = tl.arange(0, SPANS) < plain(spans)
-    places = tl.program_id(0) * plain(spans) + tl.arange(0, SPANS)
+    real = tl.arange(0, SPANS) < restored(spans)
+    places = tl.program_id(0) * restored(spans) + tl.arange(0, SPANS)
     peaks = tl.load(partial_weights + 2 * places, real, -float("inf"))
     peak = tl.max(peaks, 0, keep_dims=True)
     shares = tl.exp2(peaks - tl.where(peak == -float("inf"), 0.0, peak))
@@ -196,7 +191,14 @@ def merge(
     )
     sums = tl.sum(parts * shares[:, None], 0, keep_dims=True)
     _finish(
-        results, row // plain(tokens), row % plain(tokens), head, head >= 0, peak, total, (sums,)
+        results,
+        row // restored(tokens),
+        row % restored(tokens),
+        head,
+        head >= 0,
+        peak,
+        total,
+        (sums,),
     )
 
 
@@ -211,7 +213,7 @@ def find_slots(
     BLOCK: tl.constexpr,
 ) -> None:
     """Write each entry's row in the flattened keys, or -1; and where the last such row stands."""
-    row, k = tl.program_id(0), plain(k)
+    row, k = tl.program_id(0), restored(k)
     outer, inner, request, _, end, first_key = find_row(batch, row)
     reach = tl.zeros([BLOCK], tl.int32)
     for first in range(0, k, BLOCK):
@@ -221,7 +223,7 @@ def find_slots(
         page, slot, seen = find_keys(batch.keys, request, first_key, positions.to(tl.int32), seen)
         tl.store(
             slots + row.to(tl.int64) * k + columns,
-            tl.where(seen, page * plain(inner_size) + slot, -1),
+            tl.where(seen, page * restored(inner_size) + slot, -1),
             columns < k,
         )
         reach = tl.where(seen, columns + 1, reach)

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from npu_ops._core.constraints import Sizes, first_reason, why_not
-from npu_ops.backends.interface import readable
+from npu_ops._core.constraints import Sizes, first_reason, unsupported
+from npu_ops.backends.interface import kernel, upcast_fp8
 from npu_ops.backends.triton.attention import flash
 from npu_ops.backends.triton.rows import batch_of
 from npu_ops.backends.triton.runtime import gpu_of
-from npu_ops.backends.triton.views import aligned, ceil_div, loose, padded, varying
-from npu_ops.ops.attention.calls import SparseCall
+from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view, unspecialised
+from npu_ops.ops.attention.calls import SPARSE_OPTIONS, SparseCall
 
 _MOST_SPANS, _CHUNK = 32, 128
 # Gluon is experimental, so other releases keep to the portable kernel.
@@ -34,17 +34,18 @@ class _Split(NamedTuple):
     partials: tuple[Tensor | None, ...]
 
 
-def refusal(call: SparseCall) -> str | None:
+def _unsupported_reason(call: SparseCall) -> str | None:
     call = _with_rope_split_off(call)
     return first_reason(
-        why_not("query's channels", call.query.shape[3], Sizes(512)),
-        why_not("value's channels", call.value.shape[3], Sizes(512)),
+        unsupported("query's channels", call.query.shape[3], Sizes(512)),
+        unsupported("value's channels", call.value.shape[3], Sizes(512)),
         None
         if call.query_rope is None
-        else why_not("query_rope's channels", call.query_rope.shape[3], Sizes(128)),
+        else unsupported("query_rope's channels", call.query_rope.shape[3], Sizes(128)),
     )
 
 
+@kernel("sparse_attention", supports=SPARSE_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: SparseCall) -> None:
     if call.has_no_work:
         call.attend_to_nothing()
@@ -52,11 +53,14 @@ def run(call: SparseCall) -> None:
     call = _with_rope_split_off(call)
     (outer, inner, heads, _), width = call.query.shape, call.value.shape[3]
     results = flash.Results(
-        aligned(call.out), loose(call.lse), loose(call.sinks), tl.constexpr(width)
+        bulk_view(call.out),
+        small_view(call.lse),
+        small_view(call.sinks),
+        tl.constexpr(width),
     )
     split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)
     if (spans := split.grid[1]) > 1:
-        sizes = varying(inner), varying(spans), heads, _MOST_SPANS, padded(width, 16)
+        sizes = unspecialised(inner), unspecialised(spans), heads, _MOST_SPANS, padded(width, 16)
         flash.merge[(outer * inner * heads,)](results, *split.partials, *sizes)
 
 
@@ -92,12 +96,12 @@ def _portably(call: SparseCall, results: flash.Results) -> _Split:
         _rows(call.key, call.key_scale),
         _rows(call.key_rope),
         _rows(call.value, call.value_scale),
-        loose(call.indices),
+        small_view(call.indices),
         results,
         *split.partials,
         call.scale,
-        varying(k),
-        varying(split.span),
+        unspecialised(k),
+        unspecialised(split.span),
         kv_heads,
         call.query.shape[2] // kv_heads,
         tiling.heads,
@@ -143,18 +147,16 @@ def _on_hopper(call: SparseCall) -> _Split:
     hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper")
     assert call.query_rope is not None
     (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
-    split, cache = (
-        _split(call, hopper_mla.TILE.value, hopper_mla.TILE.value),
-        (call.key, call.key_rope, call.key_scale),
-    )
+    split = _split(call, hopper_mla.TILE.value, hopper_mla.TILE.value)
+    cache = (call.key, call.key_rope, call.key_scale)
     slots, used = (call.indices.new_empty(outer * inner, n, dtype=torch.int32) for n in (k, 1))
     flash.find_slots[(outer * inner,)](
         batch_of(call.batch),
-        loose(call.indices),
+        small_view(call.indices),
         slots,
         used,
-        varying(k),
-        varying(call.key.shape[1]),
+        unspecialised(k),
+        unspecialised(call.key.shape[1]),
         2048,
         num_warps=16,
     )
@@ -181,7 +183,7 @@ def _on_hopper(call: SparseCall) -> _Split:
 def _rows(items: Tensor | None, scales: Tensor | None = None) -> flash.Rows:
     width, groups = 0 if items is None else items.shape[3], 1 if scales is None else scales.shape[3]
     sizes = width, min(_CHUNK, padded(width, 16)), width // groups
-    return flash.Rows(aligned(items), loose(readable(scales)), *map(tl.constexpr, sizes))
+    return flash.Rows(bulk_view(items), small_view(upcast_fp8(scales)), *map(tl.constexpr, sizes))
 
 
 def _with_rope_split_off(call: SparseCall) -> SparseCall:
@@ -209,17 +211,17 @@ def _tiling(call: SparseCall, dtype: torch.dtype) -> _Tiling:
 
     That takes four stages, since positions and then pages are loaded before the rows.
     """
-    asked = sum(padded(x.shape[3], 16) for x in (call.query, call.query_rope) if x is not None)
+    query_tile = sum(padded(x.shape[3], 16) for x in (call.query, call.query_rope) if x is not None)
     lanes = padded(call.value.shape[3], 16)
-    stored = asked + (0 if call.value_is_key else lanes)
+    stored = query_tile + (0 if call.value_is_key else lanes)
     room = (gpu_of(call.device).shared_bytes - (10 << 10)) // dtype.itemsize
     heads = min(
         padded(call.query.shape[2] // call.key.shape[2], 16), 16 if dtype == torch.float32 else 64
     )
     keys = 16 if dtype == torch.float32 else 64
-    while heads * asked + 2 * keys * stored > room and max(heads, keys) > 16:
+    while heads * query_tile + 2 * keys * stored > room and max(heads, keys) > 16:
         heads, keys = (heads, keys // 2) if keys >= heads else (heads // 2, keys)
-    fits = heads * asked + 2 * keys * stored <= room
+    fits = heads * query_tile + 2 * keys * stored <= room
     return _Tiling(
         heads, keys, 8 if heads * lanes > 16384 else 4, 4 if fits and dtype != torch.float32 else 1
     )

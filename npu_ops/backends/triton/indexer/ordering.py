@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from npu_ops.backends.triton.dependent_launch import chained, take_turn
+from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
 from npu_ops.backends.triton.numbers import bits_of, from_bits
-from npu_ops.backends.triton.views import Value, ceil_div, padded, plain, varying
+from npu_ops.backends.triton.views import Value, ceil_div, padded, restored, unspecialised
 
 NO_KEY = tl.constexpr(-(1 << 63))
 _RUN, _PLACED_AT_ONCE, _RUNS_AT_ONCE = 512, 128, 6
@@ -59,11 +59,11 @@ def _sort_runs(
     ROOM: tl.constexpr,
     LOG_RUN: tl.constexpr,
     PAIRED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    wait_for_previous_kernel(PDL)
     row, first = tl.program_id(0), tl.program_id(1) << LOG_RUN
-    count = tl.minimum(tl.load(counts + row), plain(most))
+    count = tl.minimum(tl.load(counts + row), restored(most))
     if first < count:
         places = first + tl.arange(0, 1 << LOG_RUN)
         addresses = candidates + row.to(tl.int64) * ROOM + places
@@ -114,12 +114,12 @@ def _place(
     SWAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
     RUNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Write the best K in order. With `again`, write them there, as keys that sort by position."""
-    take_turn(CHAINED)
+    wait_for_previous_kernel(PDL)
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    count, places = tl.minimum(tl.load(counts + row), plain(most)), first + tl.arange(0, BLOCK)
+    count, places = tl.minimum(tl.load(counts + row), restored(most)), first + tl.arange(0, BLOCK)
     if again is None:
         tl.store(indices + row * K + places, -1, (places >= count) & (places < K))
         if kept is not None:
@@ -151,9 +151,9 @@ def write_best(
     def order(keys: Tensor, most: int, again: Tensor | None, swapped: bool) -> None:
         room = keys.shape[1]
         run = min(_RUN, padded(2 * k, 16), room)
-        log_run, shared = run.bit_length() - 1, (keys, counts, varying(most))
+        log_run, shared = run.bit_length() - 1, (keys, counts, unspecialised(most))
         _sort_runs[rows, room // run](
-            *shared, room, log_run, not swapped, **chained(keys.device), num_warps=8
+            *shared, room, log_run, not swapped, **dependent_launch(keys.device), num_warps=8
         )
         _place[rows, ceil_div(room, _PLACED_AT_ONCE)](
             *shared,
@@ -167,7 +167,7 @@ def write_best(
             swapped,
             _PLACED_AT_ONCE,
             _RUNS_AT_ONCE,
-            **chained(keys.device),
+            **dependent_launch(keys.device),
             num_warps=4,
         )
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from npu_ops._core.constraints import Sizes, why_not
+from npu_ops._core.constraints import Sizes, unsupported
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.triton import views
 from npu_ops.backends.triton.kv_cache import find_slot
 from npu_ops.backends.triton.numbers import deepseek_codes, divided, load_float, store_float
-from npu_ops.backends.triton.views import Value, View, aligned, at, ceil_div, loose, padded, varying
-from npu_ops.ops.attention.calls import PrologCall
+from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, unspecialised
+from npu_ops.ops.indexer.calls import PROLOG_OPTIONS, PrologCall
 
 _TILE = 1024
 
@@ -18,7 +20,7 @@ class _Form(NamedTuple):
     width: tl.constexpr
     lanes: tl.constexpr
     log_lanes: tl.constexpr
-    first_turned: tl.constexpr
+    first_rotated: tl.constexpr
     pairs: tl.constexpr
     interleaved: tl.constexpr
     hadamard: tl.constexpr
@@ -30,10 +32,8 @@ def _hadamard(x: Value, LOG_WIDTH: tl.constexpr) -> Value:
     signs = (1 - 2 * tl.arange(0, 2))[None, :, None].to(tl.float32)
     for level in tl.static_range(LOG_WIDTH):
         pairs = tl.reshape(x, [x.numel >> level + 1, 2, 1 << level])
-        sums, differences = (
-            tl.sum(pairs, 1, keep_dims=True),
-            tl.sum(pairs * signs, 1, keep_dims=True),
-        )
+        sums = tl.sum(pairs, 1, keep_dims=True)
+        differences = tl.sum(pairs * signs, 1, keep_dims=True)
         x = tl.reshape(tl.where(signs > 0, sums, differences), x.shape)
     return x * 2.0 ** (-LOG_WIDTH / 2)
 
@@ -75,8 +75,8 @@ def _prolog(
 ) -> None:
     token, part = tl.program_id(0), tl.program_id(1)
     channels = tl.arange(0, form.lanes)[None, :]
-    in_row, place = channels < form.width, channels - form.first_turned
-    turns = (place >= 0) & (place < 2 * form.pairs)
+    in_row, place = channels < form.width, channels - form.first_rotated
+    rotates = (place >= 0) & (place < 2 * form.pairs)
     if form.interleaved:
         is_first, pair = place % 2 == 0, place // 2
         partners = channels + tl.where(is_first, 1, -1)
@@ -84,15 +84,16 @@ def _prolog(
         is_first = place < form.pairs
         pair = tl.where(is_first, place, place - form.pairs)
         partners = channels + tl.where(is_first, form.pairs, -form.pairs)
-    cosine, sine = load_float(at(cos, token, pair), turns), load_float(at(sin, token, pair), turns)
+    cosine = load_float(at(cos, token, pair), rotates)
+    sine = load_float(at(sin, token, pair), rotates)
     sine = tl.where(is_first, -sine, sine)
 
     if part > 0:
         heads = (part - 1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
         real = heads < HEADS
         x = load_float(at(query, 0, token, heads, channels), real & in_row)
-        partner = load_float(at(query, 0, token, heads, partners), real & turns)
-        x = tl.where(turns, x * cosine + partner * sine, x)
+        partner = load_float(at(query, 0, token, heads, partners), real & rotates)
+        x = tl.where(rotates, x * cosine + partner * sine, x)
         address = at(out, 0, token, heads, channels)
         if query_scale is None:
             _write(x, form, address, None, real)
@@ -107,17 +108,15 @@ def _prolog(
         spread = tl.sqrt_rn(divided(tl.sum(centred * centred), form.width) + eps)
         normed = divided(centred, spread) * load_float(at(norm_weight, channels), in_row)
         normed += load_float(at(norm_bias, channels), in_row)
-        other = divided(load_float(at(key, token, partners), turns) - mean, spread)
-        other = other * load_float(at(norm_weight, partners), turns) + load_float(
-            at(norm_bias, partners), turns
+        other = divided(load_float(at(key, token, partners), rotates) - mean, spread)
+        other = other * load_float(at(norm_weight, partners), rotates) + load_float(
+            at(norm_bias, partners), rotates
         )
-        normed = tl.where(turns, normed * cosine + other * sine, tl.where(in_row, normed, 0.0))
+        normed = tl.where(rotates, normed * cosine + other * sine, tl.where(in_row, normed, 0.0))
 
         page, offset, kept = find_slot(slots, token, pages, page_size)
-        page, kept = (
-            page + tl.zeros([1, 1], tl.int32),
-            tl.zeros([1, 1], tl.int32) < kept.to(tl.int32),
-        )
+        page = page + tl.zeros([1, 1], tl.int32)
+        kept = tl.zeros([1, 1], tl.int32) < kept.to(tl.int32)
         if key_scale_cache is None:
             _write(normed, form, at(key_cache, page, offset, 0, channels), None, kept)
         else:
@@ -130,10 +129,11 @@ def _prolog(
             )
 
 
-def refusal(call: PrologCall) -> str | None:
-    return why_not("query's channels", call.query.shape[2], Sizes(4096))
+def _unsupported_reason(call: PrologCall) -> str | None:
+    return unsupported("query's channels", call.query.shape[2], Sizes(4096))
 
 
+@kernel("indexer_prolog", supports=PROLOG_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: PrologCall) -> None:
     (tokens, heads, width), pairs = call.query.shape, call.cos.shape[1]
     if tokens == 0:
@@ -143,16 +143,19 @@ def run(call: PrologCall) -> None:
     form = _Form(*map(tl.constexpr, (*sizes, call.interleaved, call.hadamard, call.power_of_two)))
     at_once = max(1, min(padded(heads), _TILE // lanes))
     _prolog[tokens, 1 + ceil_div(heads, at_once)](
-        aligned(call.query[None]),
-        *map(loose, (call.key, call.weights, call.cos, call.sin, call.norm_weight, call.norm_bias)),
-        aligned(call.key_cache),
-        loose(call.key_scale_cache),
-        loose(call.slots),
-        aligned(call.out[None]),
-        loose(call.query_scale),
-        loose(call.weights_out),
+        views.bulk_view(call.query[None]),
+        *map(
+            views.small_view,
+            (call.key, call.weights, call.cos, call.sin, call.norm_weight, call.norm_bias),
+        ),
+        views.bulk_view(call.key_cache),
+        views.small_view(call.key_scale_cache),
+        views.small_view(call.slots),
+        views.bulk_view(call.query_out[None]),
+        views.small_view(call.query_scale),
+        views.small_view(call.weights_out),
         form,
-        varying(pages if page_size else 0),
+        unspecialised(pages if page_size else 0),
         max(1, page_size),
         call.eps,
         heads,

@@ -14,13 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from npu_ops._core.constraints import first_reason, why_not
-from npu_ops.backends.triton.dependent_launch import chained, take_turn
+from npu_ops._core.constraints import first_reason, unsupported
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.triton import views
+from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import ordering
 from npu_ops.backends.triton.indexer.ordering import NO_KEY, key_of, paired, unkeyed
 from npu_ops.backends.triton.numbers import bits_of, load_float
 from npu_ops.backends.triton.runtime import gpu_of
-from npu_ops.backends.triton.views import Value, View, at, ceil_div, loose, padded, plain, varying
+from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
 from npu_ops.ops.indexer.calls import TopkCall
 
 ABSENT_BITS = tl.constexpr(-1)  # the NaN that the indexer gives a key on no page
@@ -42,7 +44,7 @@ class _Rows(NamedTuple):
 
 @triton.jit
 def _range(rows: _Rows, row: Value) -> Value:
-    start, end = tl.cast(0, tl.int32), plain(rows.size)
+    start, end = tl.cast(0, tl.int32), restored(rows.size)
     if rows.ranges is not None:
         start, end = tl.load(rows.ranges + 2 * row), tl.load(rows.ranges + 2 * row + 1)
     elif rows.lengths is not None:
@@ -52,7 +54,7 @@ def _range(rows: _Rows, row: Value) -> Value:
 
 @triton.jit
 def _scores(rows: _Rows, row: Value, positions: Value, end: Value) -> Value:
-    first = rows.scores + row.to(tl.int64) * plain(rows.row_stride)
+    first = rows.scores + row.to(tl.int64) * restored(rows.row_stride)
     return load_float(first + positions.to(tl.int64) * rows.item_stride, positions < end)
 
 
@@ -82,9 +84,9 @@ def _bound(
     wanted: Value,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    wait_for_previous_kernel(PDL)
     row, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     start, end = _range(rows, row)
     columns, stride = tl.arange(0, COLUMNS), COLUMNS * shares
@@ -102,11 +104,11 @@ def _bound(
 
     # At least `wanted` of the columns' best reach `low`, and fewer than that pass `high`.
     reach, high = tl.sum((best > NO_KEY).to(tl.int32)), tl.max(best)
-    low = tl.where(reach < plain(wanted), NO_KEY, tl.min(tl.where(best > NO_KEY, best, high)))
-    while (low < high) & (reach > plain(wanted) + 1):
+    low = tl.where(reach < restored(wanted), NO_KEY, tl.min(tl.where(best > NO_KEY, best, high)))
+    while (low < high) & (reach > restored(wanted) + 1):
         middle = _between(low, high)
         count = tl.sum((best >= middle).to(tl.int32))
-        enough = count >= plain(wanted)
+        enough = count >= restored(wanted)
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
         reach = tl.where(enough, count, reach)
     tl.store(bounds + row * shares + share, low)
@@ -139,16 +141,16 @@ def _collect(
     MOST_SHARES: tl.constexpr,
     CHUNK: tl.constexpr,
     DEPTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
-    row, chunk = tl.program_id(0) // plain(chunks), tl.program_id(0) % plain(chunks)
+    wait_for_previous_kernel(PDL)
+    row, chunk = tl.program_id(0) // restored(chunks), tl.program_id(0) % restored(chunks)
     start, end = _range(rows, row)
     first = start + chunk * CHUNK
     if first < end:
         positions = first + tl.arange(0, CHUNK)
         scores = _scores(rows, row, positions, end)
-        floor, last = unkeyed(_least_bound(bounds, row, plain(shares), MOST_SHARES))
+        floor, last = unkeyed(_least_bound(bounds, row, restored(shares), MOST_SHARES))
         # Floats compare faster than keys. NaN on either side passes, which only adds candidates.
         worse = (scores < floor) | ((scores == floor) & (positions > last))
         taken = ~worse & _present(rows, scores, positions, end)
@@ -169,9 +171,9 @@ def _repair(
     k: Value,
     ROOM: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    wait_for_previous_kernel(PDL)
     row = tl.program_id(0)
     reach = tl.load(counts + row)
     if reach > ROOM:
@@ -185,7 +187,7 @@ def _repair(
                     _keys(rows, _scores(rows, row, positions, end), positions, end) >= middle
                 ).to(tl.int32)
             count = tl.sum(hits)
-            enough = count >= plain(k)
+            enough = count >= restored(k)
             low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
             reach = tl.where(enough, count, reach)
         found = 0
@@ -204,17 +206,18 @@ def _repair(
         tl.store(counts + row, found)
 
 
-def why_not_count(k: int) -> str | None:
+def unsupported_count(k: int) -> str | None:
     return None if k <= _MOST_K else f"it selects at most {_MOST_K} positions, not {k}"
 
 
-def refusal(call: TopkCall) -> str | None:
+def _unsupported_reason(call: TopkCall) -> str | None:
     return first_reason(
-        why_not("scores", call.scores.dtype, (torch.float16, torch.bfloat16, torch.float32)),
-        why_not_count(call.indices.shape[1]),
+        unsupported("scores", call.scores.dtype, (torch.float16, torch.bfloat16, torch.float32)),
+        unsupported_count(call.indices.shape[1]),
     )
 
 
+@kernel("topk", supports={"lengths", "sorted"}, unsupported_reason=_unsupported_reason)
 def run(call: TopkCall) -> None:
     scores, indices = call.scores, call.indices
     if scores.numel() == 0 or indices.numel() == 0:
@@ -253,7 +256,12 @@ def select(
 ) -> None:
     (count, size), k = scores.shape, indices.shape[1]
     rows = _Rows(
-        scores, varying(scores.stride(0)), scores.stride(1), varying(size), loose(lengths), ranges
+        scores,
+        unspecialised(scores.stride(0)),
+        scores.stride(1),
+        unspecialised(size),
+        views.small_view(lengths),
+        ranges,
     )
     # More shares read a long row faster; fewer give a tighter bound.
     least, room = ceil_div(k, _SHARE), _room(k)
@@ -266,28 +274,35 @@ def select(
         rows,
         bounds,
         counts,
-        varying(ceil_div(k, shares)),
+        unspecialised(ceil_div(k, shares)),
         _COLUMNS,
         8,
-        **chained(scores.device),
+        **dependent_launch(scores.device),
         num_warps=4,
     )
     chunks = ceil_div(size, _CHUNK)
     _collect[(count * chunks,)](
         rows,
         bounds,
-        varying(shares),
+        unspecialised(shares),
         candidates,
         counts,
-        varying(chunks),
+        unspecialised(chunks),
         room,
         padded(most),
         _CHUNK,
         _DEPTH,
-        **chained(scores.device),
+        **dependent_launch(scores.device),
         num_warps=_CHUNK // _DEPTH // 32,
     )
     _repair[(count,)](
-        rows, candidates, counts, varying(k), room, 4096, **chained(scores.device), num_warps=16
+        rows,
+        candidates,
+        counts,
+        unspecialised(k),
+        room,
+        4096,
+        **dependent_launch(scores.device),
+        num_warps=16,
     )
     ordering.write_best(candidates, counts, indices, kept, sorted)

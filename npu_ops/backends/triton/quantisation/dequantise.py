@@ -3,19 +3,10 @@
 import triton
 import triton.language as tl
 
-from npu_ops.backends.interface import readable
+from npu_ops.backends.interface import kernel, upcast_fp8
+from npu_ops.backends.triton import views
 from npu_ops.backends.triton.numbers import load_float, store_float
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    aligned,
-    at,
-    ceil_div,
-    loose,
-    padded,
-    plain,
-    varying,
-)
+from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
 from npu_ops.formats import hifloat8
 from npu_ops.formats.quantised import HIFLOAT8
 from npu_ops.ops.quantisation.calls import DequantiseCall
@@ -38,12 +29,12 @@ def _dequantise(
     COLUMNS: tl.constexpr,
     ONE_BLOCK_WIDE: tl.constexpr,
 ) -> None:
-    across, down = tl.cdiv(columns, COLUMNS), tl.cdiv(plain(rows), ROWS)
+    across, down = tl.cdiv(columns, COLUMNS), tl.cdiv(restored(rows), ROWS)
     left, tile = (tl.program_id(0) % across).to(tl.int64) * COLUMNS, tl.program_id(0) // across
-    a, b = tile // down // plain(matrices), tile // down % plain(matrices)
+    a, b = tile // down // restored(matrices), tile // down % restored(matrices)
     row = (tile % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = left + tl.arange(0, COLUMNS)[None, :]
-    mask = (row < plain(rows)) & (column < columns)
+    mask = (row < restored(rows)) & (column < columns)
     if hifloat8_values is None:
         values = load_float(at(codes, a, b, row, column), mask)
     else:
@@ -51,12 +42,15 @@ def _dequantise(
             hifloat8_values + tl.load(at(codes, a, b, row, column), mask, 0).to(tl.int32)
         )
     if ONE_BLOCK_WIDE:
-        scale = load_float(at(scales, a, b, row // plain(height), left // width), row < plain(rows))
+        scale = load_float(
+            at(scales, a, b, row // restored(height), left // width), row < restored(rows)
+        )
     else:
-        scale = load_float(at(scales, a, b, row // plain(height), column // width), mask)
+        scale = load_float(at(scales, a, b, row // restored(height), column // width), mask)
     store_float(at(out, a, b, row, column), values * scale, mask)
 
 
+@kernel("block_dequant", supports={"row_block_size", "col_block_size", "dtype"})
 def run(call: DequantiseCall) -> None:
     if call.codes.numel() == 0:
         return
@@ -64,14 +58,14 @@ def run(call: DequantiseCall) -> None:
     tile_columns = min(padded(columns, 16), _TILE_COLUMNS)
     tile_rows = _TILE // tile_columns
     _dequantise[(outer * matrices * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns),)](
-        aligned(call.codes),
-        loose(readable(call.scales)),
-        aligned(call.out),
+        views.bulk_view(call.codes),
+        views.small_view(upcast_fp8(call.scales)),
+        views.bulk_view(call.out),
         hifloat8.tables(call.device).values if call.codes.dtype == HIFLOAT8 else None,
-        varying(matrices),
-        varying(rows),
+        unspecialised(matrices),
+        unspecialised(rows),
         columns,
-        varying(height),
+        unspecialised(height),
         width,
         tile_rows,
         tile_columns,

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.triton import views
 from npu_ops.backends.triton.numbers import (
     INFINITY_BITS,
     divided,
@@ -17,20 +19,10 @@ from npu_ops.backends.triton.numbers import (
     to_codes,
     up_to_power_of_two,
 )
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    aligned,
-    at,
-    ceil_div,
-    loose,
-    padded,
-    plain,
-    varying,
-)
+from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
 from npu_ops.formats import hifloat8
 from npu_ops.formats.quantised import HIFLOAT8
-from npu_ops.ops.quantisation.calls import AscendRule, QuantiseCall
+from npu_ops.ops.quantisation.calls import QUANTISING_OPS, VENDOR_OPTIONS, AscendRule, QuantiseCall
 
 _ROW_TILE, _BLOCK_TILE, _ITEMS_A_WARP = 2048, 16384, 1024
 
@@ -64,35 +56,33 @@ def _load(
 
 
 @triton.jit
-def _peak(x: Value, rule: _Rule, BY_ROW: tl.constexpr) -> Value:
-    peak = tl.max(size_bits(x, rule.is_ascend), 1, keep_dims=True)
+def _amax(x: Value, rule: _Rule, BY_ROW: tl.constexpr) -> Value:
+    amax = tl.max(size_bits(x, rule.is_ascend), 1, keep_dims=True)
     if not BY_ROW:
-        peak = tl.max(peak, 0, keep_dims=True)
-    return peak
+        amax = tl.max(amax, 0, keep_dims=True)
+    return amax
 
 
 @triton.jit
-def _scaling(peak_bits: Value, rule: _Rule) -> Value:
+def _scaling(amax_bits: Value, rule: _Rule) -> Value:
     """Return the scale, and what x is multiplied and then divided by."""
-    peak = from_bits(peak_bits)
+    amax = from_bits(amax_bits)
     if rule.is_ascend:
-        scale = tl.minimum(divided(peak, rule.largest), tl.cast(rule.ceiling, tl.float32))
+        scale = tl.minimum(divided(amax, rule.largest), tl.cast(rule.ceiling, tl.float32))
         factor, divisor = 1.0, scale
     else:
         # Huge blocks are shrunk first, so that no product overflows.
-        factor, growth = (
-            tl.where(peak > 2.0**100, 2.0**-32, 1.0),
-            tl.where(peak > 2.0**100, 2.0**32, 1.0),
-        )
-        divisor = tl.maximum(peak * factor, 1e-10) * (7.0 if rule.fine_grained else 1.0)
+        factor = tl.where(amax > 2.0**100, 2.0**-32, 1.0)
+        growth = tl.where(amax > 2.0**100, 2.0**32, 1.0)
+        divisor = tl.maximum(amax * factor, 1e-10) * (7.0 if rule.fine_grained else 1.0)
         scale = quotient(divisor, tl.full([1, 1], 448.0, tl.float32))
         if rule.power_of_two:
             scale = up_to_power_of_two(tl.maximum(scale, 1e-10))
             divisor = scale
         else:
             factor *= 448.0
-        scale = tl.where(peak_bits < INFINITY_BITS, scale * growth, float("nan"))
-        factor = tl.where(peak_bits < INFINITY_BITS, factor, float("nan"))
+        scale = tl.where(amax_bits < INFINITY_BITS, scale * growth, float("nan"))
+        factor = tl.where(amax_bits < INFINITY_BITS, factor, float("nan"))
     return scale, factor, divisor
 
 
@@ -134,7 +124,7 @@ def _quantise(
     codes: View,
     scales: View,
     hifloat8_tables: Value,
-    tensor_peak: Value,
+    tensor_amax: Value,
     matrices: Value,
     all_rows: Value,
     height: Value,
@@ -151,10 +141,10 @@ def _quantise(
     across: tl.constexpr = (ALL_COLUMNS + WIDTH - 1) // WIDTH
     column, tile, a, b = tl.program_id(0) % across, tl.program_id(0) // across, 0, 0
     if matrices is not None:
-        tile, matrix = tile % plain(row_tiles), tile // plain(row_tiles)
-        a, b = matrix // plain(matrices), matrix % plain(matrices)
-    top, left = tile * plain(height), column * WIDTH
-    tall, wide = tl.minimum(plain(height), plain(all_rows) - top), WIDTH
+        tile, matrix = tile % restored(row_tiles), tile // restored(row_tiles)
+        a, b = matrix // restored(matrices), matrix % restored(matrices)
+    top, left = tile * restored(height), column * WIDTH
+    tall, wide = tl.minimum(restored(height), restored(all_rows) - top), WIDTH
     if ALL_COLUMNS % WIDTH != 0:
         wide = tl.minimum(WIDTH, ALL_COLUMNS - left)
     live = tall
@@ -164,12 +154,12 @@ def _quantise(
 
     if FITS:
         x = _load(given, a, b, top + rows, left + columns, rows < live, columns < wide)
-    if tensor_peak is not None and not ONLY_MEASURE:
-        peak = tl.load(tensor_peak) + tl.zeros([ROWS, 1], tl.int32)
+    if tensor_amax is not None and not ONLY_MEASURE:
+        amax = tl.load(tensor_amax) + tl.zeros([ROWS, 1], tl.int32)
     elif FITS:
-        peak = _peak(x, rule, BY_ROW)
+        amax = _amax(x, rule, BY_ROW)
     else:
-        peak = tl.zeros([ROWS if BY_ROW else 1, 1], tl.int32)
+        amax = tl.zeros([ROWS if BY_ROW else 1, 1], tl.int32)
         for i in range(0, tall, ROWS):
             for j in range(0, wide, COLUMNS):
                 part = _load(
@@ -181,11 +171,11 @@ def _quantise(
                     i + rows < live,
                     j + columns < wide,
                 )
-                peak = tl.maximum(peak, _peak(part, rule, BY_ROW))
+                amax = tl.maximum(amax, _amax(part, rule, BY_ROW))
     if ONLY_MEASURE:
-        tl.atomic_max(tensor_peak, tl.max(peak), sem="relaxed")
+        tl.atomic_max(tensor_amax, tl.max(amax), sem="relaxed")
     else:
-        scale, factor, divisor = _scaling(peak, rule)
+        scale, factor, divisor = _scaling(amax, rule)
         dtype: tl.constexpr = codes.base.dtype.element_ty
         if FITS:
             encoded = _encoded(x, factor, divisor, rule, dtype, hifloat8_tables)
@@ -208,19 +198,24 @@ def _quantise(
                         (i + rows < tall) & (j + columns < wide),
                     )
 
-        if tensor_peak is not None:
+        if tensor_amax is not None:
             tl.store(scales.base, tl.max(scale), tl.program_id(0) == 0)
         elif BY_ROW:
             address = at(scales, a, b, top + rows, column)
-            tl.store(address, tl.where(rows < live, scale, 0.0), top + rows < plain(scale_rows))
+            tl.store(address, tl.where(rows < live, scale, 0.0), top + rows < restored(scale_rows))
         else:
             tl.store(at(scales, a, b, tile, column), tl.max(scale))
 
 
-def refusal(call: QuantiseCall) -> str | None:
+def _unsupported_reason(call: QuantiseCall) -> str | None:
     return None if max(call.x.shape) < 1 << 30 else "it takes axes of under 2^30 items"
 
 
+@kernel(
+    *QUANTISING_OPS,
+    supports=VENDOR_OPTIONS | {"fine_grained_range", "use_ue8m0"},
+    unsupported_reason=_unsupported_reason,
+)
 def run(call: QuantiseCall) -> None:
     if call.x.numel() == 0:
         call.scales.zero_()
@@ -236,19 +231,24 @@ def run(call: QuantiseCall) -> None:
         tile_rows = min(128 if height == rows else padded(height), 128, _BLOCK_TILE // tile_columns)
     row_tiles = ceil_div(max(rows, call.scales.shape[2]), height)
     smooth, groups = None if call.smooth is None else call.smooth[None, None], call.groups()
-    given = _Input(aligned(call.x), loose(call.live_rows), aligned(smooth), loose(groups))
+    given = _Input(
+        views.bulk_view(call.x),
+        views.small_view(call.live_rows),
+        views.bulk_view(smooth),
+        views.small_view(groups),
+    )
     tables = hifloat8.tables(call.device)[1:] if call.codes.dtype == HIFLOAT8 else None
-    tensor_peak = call.x.new_zeros(1, dtype=torch.int32) if call.per_tensor else None
+    tensor_amax = call.x.new_zeros(1, dtype=torch.int32) if call.per_tensor else None
     for only_measure in (True, False) if call.per_tensor else (False,):
         _quantise[(outer * matrices * row_tiles * ceil_div(columns, width),)](
             given,
             _rule_of(call),
-            aligned(call.codes),
-            loose(call.scales),
+            views.bulk_view(call.codes),
+            views.small_view(call.scales),
             tables,
-            tensor_peak,
-            None if outer * matrices == 1 else varying(matrices),
-            *map(varying, (rows, height, row_tiles, call.scales.shape[2])),
+            tensor_amax,
+            None if outer * matrices == 1 else unspecialised(matrices),
+            *map(unspecialised, (rows, height, row_tiles, call.scales.shape[2])),
             columns,
             width,
             tile_rows,

@@ -1,19 +1,9 @@
-// Reads torch tensors through DLPack, so that the build needs no torch.
+// The key of the launch cache.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
-#include "core/tensor.h"
+#include "python/dlpack.h"
 
 namespace npu_ops {
-
-namespace nb = nanobind;
-
-// Called once, at import.
-void find_torch();
-
-// A view of a CPU tensor, or an absent Tensor for None. The caller keeps the tensor alive.
-Tensor view_of(nb::handle tensor);
 
 // Returns (signature, addresses) for an op's arguments, of which the first `written` are outputs.
 // The signature is bytes that hold everything but the tensors' addresses and contents: dtypes,

@@ -1,6 +1,4 @@
-#include "python/tensors.h"
-
-#include <nanobind/ndarray.h>
+#include "python/signature.h"
 
 #include <cstdlib>
 #include <string>
@@ -8,57 +6,6 @@
 
 namespace npu_ops {
 namespace {
-
-using DLTensor = nb::dlpack::dltensor;
-
-// Never released: they outlive this module.
-nb::handle tensor_type, dtype_type, to_dlpack, is_neg;
-
-// Keeps a tensor's description alive. Reading the capsule directly is several times quicker than
-// nanobind's ndarray, and cannot copy.
-class Exported {
- public:
-  explicit Exported(nb::handle tensor) : capsule_(to_dlpack(tensor)) {
-    described_ = static_cast<DLTensor*>(PyCapsule_GetPointer(capsule_.ptr(), "dltensor"));
-    if (!described_) throw nb::python_error();
-  }
-
-  const DLTensor* operator->() const { return described_; }
-  bool on_cpu() const { return described_->device.device_type == nb::device::cpu::value; }
-  char* address() const { return static_cast<char*>(described_->data) + described_->byte_offset; }
-  int64_t item_bytes() const { return described_->dtype.bits / 8; }
-
-  // From the first element to the end of the last, or 0 if there is none.
-  int64_t reach() const {
-    int64_t items = 1;
-    for (int axis = 0; axis < described_->ndim; ++axis) {
-      if (described_->shape[axis] == 0) return 0;
-      items += (described_->shape[axis] - 1) * described_->strides[axis];
-    }
-    return items * item_bytes();
-  }
-
- private:
-  nb::object capsule_;
-  const DLTensor* described_;
-};
-
-DType dtype_of(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  const auto code = static_cast<Code>(dtype.code);
-  if (code == Code::Int && dtype.bits == 8) return DType::kInt8;
-  if ((code == Code::UInt || code == Code::Bool) && dtype.bits == 8) return DType::kUInt8;
-  if (code == Code::Int && dtype.bits == 16) return DType::kInt16;
-  if ((code == Code::Int || code == Code::UInt) && dtype.bits == 32) return DType::kInt32;
-  if (code == Code::Int && dtype.bits == 64) return DType::kInt64;
-  if (code == Code::Float8_E4M3FN) return DType::kFloat8;
-  if (code == Code::Float8_E5M2) return DType::kFloat8E5M2;
-  if (code == Code::Bfloat && dtype.bits == 16) return DType::kBFloat16;
-  if (code == Code::Float && dtype.bits == 16) return DType::kFloat16;
-  if (code == Code::Float && dtype.bits == 32) return DType::kFloat32;
-  if (code == Code::Float && dtype.bits == 64) return DType::kFloat64;
-  throw std::invalid_argument("the kernels do not know this dtype");
-}
 
 struct Extent {
   uintptr_t first = 0, last = 0;
@@ -140,30 +87,6 @@ class Signature {
 };
 
 }  // namespace
-
-void find_torch() {
-  const nb::object tensor = nb::module_::import_("torch").attr("Tensor");
-  tensor_type = tensor.inc_ref();
-  dtype_type = nb::object(nb::module_::import_("torch").attr("dtype")).release();
-  is_neg = nb::object(tensor.attr("is_neg")).release();
-  to_dlpack = nb::object(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")).release();
-}
-
-Tensor view_of(nb::handle handle) {
-  Tensor view;
-  if (handle.is_none()) return view;
-  const Exported tensor(handle);
-  if (!tensor.on_cpu() || tensor->ndim > Tensor::kMaxRank || (!tensor->data && tensor.reach())) {
-    throw std::invalid_argument("the kernels take CPU tensors with storage and up to 4 dimensions");
-  }
-  view.data = tensor.address();
-  view.dtype = dtype_of(tensor->dtype);
-  for (int axis = 0; axis < tensor->ndim; ++axis) {
-    view.shape[axis] = tensor->shape[axis];
-    view.stride[axis] = tensor->strides[axis] * tensor.item_bytes();
-  }
-  return view;
-}
 
 nb::object inspect(nb::tuple arguments, size_t written) {
   Signature signature;
