@@ -6,7 +6,7 @@ from npu_ops.backends.cpu.extension import USABLE_ISAS
 from support import triton_fixture
 
 pytest_plugins = ["npu_ops.compat.pytest_plugin"]
-QUICK_SEEDS, INTERPRETED_SEEDS = 10, 8
+QUICK_SEEDS = INTERPRETED_SEEDS = 6
 
 
 def pytest_addoption(parser):

@@ -104,15 +104,15 @@ def as_count(name: str, value: object) -> int:
 
 
 def as_size(name: str, value: object, least: int = 0, most: int = INT32_MAX) -> int:
+    if type(value) is int and least <= value <= most:
+        return value  # spares two calls, on a path that takes microseconds in all
     size = as_integer(name, value)
     check_between(name, size, least, most)
     return size
 
 
 def as_optional_size(name: str, value: object, least: int = 0) -> int | None:
-    if value is None or (type(value) is int and least <= value <= INT32_MAX):
-        return value  # spares three calls, on a path that takes microseconds in all
-    return as_size(name, value, least)
+    return None if value is None else as_size(name, value, least)
 
 
 def as_instance(name: str, value: object, kind: type[T]) -> T:

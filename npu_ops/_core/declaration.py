@@ -114,18 +114,15 @@ class Declaration:
         It is generated, as dataclasses' methods are, because binding arguments at run time would
         cost more than a small op does. torch.compile needs it to have its own module's globals.
         """
-        cells = {"_call": call, "_into": call_into, "_shape": self.out.second_shape}
-        cells |= {
-            "_warn": _warn_of_ignored,
-            "_float32": torch.float32,
-            "_allocate": self.out.allocate,
-        }
+        cells = {"_call": call, "_into": call_into, "_warn": _warn_of_ignored, "_Tensor": Tensor}
+        cells |= {"_shape": self.out.second_shape, "_allocate": self.out.allocate}
+        cells["_float32"] = torch.float32
         lines = [f"if {each}: _warn({self.name!r}, ', '.join({each}))" for each in self._ignored]
         for name, (converter, optional) in () if self._internal else self.converters.items():
             cells[f"_as_{name}"] = converter.convert
             value = f"_as_{name}({', '.join([repr(name), name, *converter.reads])})"
-            guard = f"if {name} is not None: " if optional else ""
-            lines.append(f"{guard}{', '.join(converter.expands_to or [name])} = {value}")
+            needed = " and ".join([f"{name} is not None"] * optional + self._tests(name)) or True
+            lines.append(f"if {needed}: {', '.join(converter.expands_to or [name])} = {value}")
         parameters = self._signature.parameters.values()
         bare = inspect.Signature([inspect.Parameter(x.name, x.kind) for x in parameters])
         source = f"def make({', '.join(cells)}):\n def {self.function.__name__}{bare}:\n"
@@ -137,6 +134,22 @@ class Declaration:
         wrapper.__defaults__ = self.function.__defaults__
         wrapper.__kwdefaults__ = self.function.__kwdefaults__
         return wrapper
+
+    def _tests(self, name: str) -> list[str]:
+        """Conditions that spare the usual values a call of their converter."""
+        kind, default = (
+            self.converters[name][0].schema_type,
+            self._signature.parameters[name].default,
+        )
+        if kind == "Tensor":
+            return [f"(type({name}) is not _Tensor or {name}.is_nested)"]
+        if kind == "bool":
+            return [f"{name} is not True", f"{name} is not False"]
+        if isinstance(default, str | int | float) and default == self.options.get(name):
+            return [f"(type({name}) is not {type(default).__name__} or {name} != {default!r})"] * (
+                kind != "SymInt"
+            )
+        return []
 
     def _calling_lines(self) -> list[str]:
         given = ", ".join(x.name for x in self.arguments)

@@ -13,7 +13,7 @@ from npu_ops._core.declaration import Declaration, Out
 from npu_ops._core.outputs import Outputs
 from npu_ops._core.samples import Sample, Sampler, samples
 from npu_ops._core.torch_private import ops_are_observed
-from npu_ops.backends.interface import MISS, Backend, Call, LaunchCache
+from npu_ops.backends.interface import MISS, UNCACHEABLE, Backend, Call, LaunchCache
 
 # All that an op's module needs in order to declare it.
 __all__ = ["Arguments", "Out", "Outputs", "Sample", "Sampler", "op", "samples"]
@@ -104,27 +104,30 @@ def _register(declared: Declaration, prepare: Prepare, into: bool) -> Callable[.
         backend, ran = run(declared, prepare(args, outputs), args)
         return backend, ran, wrap(outputs.finish(ran))
 
-    def kernel(*given: Any) -> Any:
-        given += defaults[len(given) :]
-        for cache in tuple(caches.values()):
-            if (results := cache.repeat(given)) is not MISS:
-                return results
+    def run_and_record(*given: Any) -> Any:
+        nonlocal caches
         backend, ran, results = execute(given, run_kernel)
         if backend.launch_cache is not None:
-            if backend.name not in caches:
-                caches[backend.name] = backend.launch_cache(len(outs) + declared.written)
+            if backend.name not in caches:  # a new dict, since other threads may be reading it
+                caches = caches | {backend.name: backend.launch_cache(len(outs) + declared.written)}
             caches[backend.name].record(given, ran, results)
         return results
+
+    def repeat_or(otherwise: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+        for cache in caches.values():
+            if (results := cache.repeat(given)) is not UNCACHEABLE:
+                # The tensors are ordinary ones, for which torch's dispatcher would only cost time.
+                return run_and_record(*given) if results is MISS else results
+        return otherwise(*given)
+
+    def kernel(*given: Any) -> Any:
+        return repeat_or(run_and_record, given + defaults[len(given) :])
 
     def fake_kernel(*given: Any) -> Any:
         return execute(given + defaults[len(given) :], skip_kernel)[2]
 
     def call(*given: Any) -> Any:
-        if not ops_are_observed():
-            for cache in tuple(caches.values()):
-                if (results := cache.repeat(given)) is not MISS:
-                    return results
-        return registered(*given)
+        return registered(*given) if ops_are_observed() else repeat_or(registered, given)
 
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     # The ops are for inference: results never require grad.

@@ -16,16 +16,18 @@ int8_matmul = torch._int_mm
 destroy_library = torch.library.Library._destroy
 
 
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode = torch._C._is_torch_function_mode_enabled
+_transforming = torch._C._are_functorch_transforms_active
+_tracing, _profiling = torch._C._is_tracing, torch._C._autograd._profiler_enabled
+
+
 def ops_are_observed() -> bool:
     """Whether anything traces or watches ops, and so must see this one in torch's dispatcher."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
+    if _is_compiling() or _dispatch_modes() or _function_mode():
+        return True
+    return bool(_transforming() or _tracing() or _profiling())
 
 
 def run_while_tracing(function: F) -> F:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 FAMILIES = ("indexer", "attention", "quantisation", "kv_cache", "metadata")
-MISS = object()
+# What a launch cache answers for arguments that it has not seen, and for those it cannot keep.
+MISS, UNCACHEABLE = object(), object()
 Factors = TypeVar("Factors", Tensor, Tensor | None)
 Run = TypeVar("Run", bound=Callable[[Any], object])
 
@@ -42,7 +43,7 @@ class LaunchCache(Protocol):
     """Repeats one op's launches, for arguments like those of an earlier call."""
 
     def repeat(self, arguments: tuple[Any, ...]) -> Any:
-        """Return what the op would, or MISS with nothing written."""
+        """Return what the op would, or else MISS or UNCACHEABLE with nothing written."""
 
     def record(self, arguments: tuple[Any, ...], ran: object, returned: Any) -> None:
         """Keep a finished call, given what the kernel and the op returned."""

@@ -1,5 +1,7 @@
 """KVCache: one attention layer's encoded keys and values, with attention over them."""
 
+from array import array
+
 import torch
 from torch import Tensor
 
@@ -64,11 +66,11 @@ class KVCache:
         form, pool = self._format, self._pool
         seq, backend = as_seq(seq), dispatch.as_backend_name(backend)
         checks.check_rank("key", checks.as_tensor("key", key), 3, "[n, heads, head_dim]")
-        shape, rows = (len(key), form.num_kv_heads, form.head_dim), {}
+        shape, rows, device = (key.shape[0], form.num_kv_heads, form.head_dim), {}, pool.device
         for side, given in zip(SIDES, (key, checks.as_tensor("value", value)), strict=True):
-            checks.check_tensor(side, given, shape, checks.WIDE_FLOAT_DTYPES, pool.device)
+            checks.check_tensor(side, given, shape, checks.WIDE_FLOAT_DTYPES, device)
             rows[side] = form.encode(side, given, backend)
-        atomically(pool._append, seq, len(key), rows, "key")
+        atomically(pool._append, seq, shape[0], rows, "key")
 
     def read(self, seq: int = 0, *, backend: str | None = None) -> tuple[Tensor, Tensor]:
         """Return the decoded keys and values, each [length, heads, head_dim]."""
@@ -100,21 +102,21 @@ class KVCache:
             A tensor like `query`. It is zero if there are no keys.
         """
         form, pool = self._format, self._pool
-        checks.check_rank(
-            "query", checks.as_tensor("query", query), 3, "[n, query heads, head_dim]"
-        )
+        checks.as_tensor("query", query)
+        checks.check_rank("query", query, 3, "[n, query heads, head_dim]")
         if query.shape[2] != form.head_dim:
             checks.refuse("query", f"heads of {form.head_dim} channels", query.shape[2])
-        if (causal := checks.as_flag("causal", causal)) and len(query) > pool.length(seq):
-            checks.refuse("query", f"at most the {pool.length(seq)} tokens appended", len(query))
+        held = pool._table.of(as_seq(seq))
+        if checks.as_flag("causal", causal) and query.shape[0] > held.length:
+            checks.refuse("query", f"at most the {held.length} tokens appended", len(query))
         return kv_attend(
             query,
             pool.pages("key"),
             pool.pages("value"),
             form.key_mode,
             form.value_mode,
-            pool.block_table([seq])[0],
-            pool.lengths([seq]),
+            pool._tensor(held.pages[:]),
+            pool._tensor(array("i", [held.length])),
             form.head_dim**-0.5 if scale is None else scale,
             causal,
             backend,

@@ -53,8 +53,14 @@ class PageTable:
     def capacity_to_claim(self, seq: int, first: int, end: int) -> int:
         """Return how many pages the pool must have for `claim`."""
         pages, entries = self.of(seq).pages, self._entries(first, end)
-        shared = sum(self._holders[page] > 1 for page in pages[entries.start : entries.stop])
+        shared = sum([self._holders[page] > 1 for page in pages[entries.start : entries.stop]])
         return self.pages_in_use + shared + max(0, entries.stop - len(pages))
+
+    def has_room(self, seq: int, end: int) -> bool:
+        """Whether tokens from `seq`'s length to `end` fit on a last page that is its own."""
+        held, size = self.of(seq), self.page_size
+        on_last_page = (len(held.pages) - 1) * size < held.length <= end <= len(held.pages) * size
+        return on_last_page and self._holders[held.pages[-1]] == 1
 
     def claim(self, log: UndoLog, seq: int, first: int, end: int) -> list[tuple[int, int]]:
         """Give `seq` its own pages for tokens [first, end). Return the (old, new) pages to copy."""

@@ -225,7 +225,11 @@ class PagedCache:
     def _append(
         self, log: UndoLog, seq: int, count: int, rows: Mapping[str, Tensor], name: str
     ) -> None:
-        first = self._claim_next(log, seq, count, name)
+        first = self._table.of(seq).length
+        if self._table.has_room(seq, first + count) and first + count <= checks.MAX_KEYS:
+            self._storage.reserve(log, 0)  # most decode steps need no page
+        else:
+            self._claim_next(log, seq, count, name)
         self._write(seq, first, count, rows)
         self._table.set_length(log, seq, first + count)
 
@@ -284,7 +288,10 @@ class PagedCache:
     def _write(self, seq: int, first: int, count: int, rows: Mapping[str, Tensor]) -> None:
         runs = list(self._table.runs(seq, first, first + count))
         for name, given in rows.items():
-            stored, given = self._storage.rows[name], given.detach()
+            stored, given = (
+                self._storage.rows[name],
+                given.detach(),
+            )
             parts = (
                 given.split([run.stop - run.start for run in runs]) if len(runs) > 1 else [given]
             )

@@ -165,6 +165,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         cache.save(tmp_path / "missing" / "cache")
 
 
+@pytest.mark.full
 def test_a_kill_during_save_leaves_a_whole_file(tmp_path):
     """While the writer is stopped, the disk holds what a kill would leave."""
     program = """if True:

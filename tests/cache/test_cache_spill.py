@@ -147,6 +147,7 @@ def test_a_pool_near_the_end_of_the_disk_takes_only_what_it_needs(tmp_path, monk
     assert cache.usage().disk_bytes == 101 * 512
 
 
+@pytest.mark.full
 def test_memory_stays_near_the_budget_through_save_and_load(tmp_path):
     room, block = (
         {"memory_budget": 20 << 20, "spill_dir": tmp_path},

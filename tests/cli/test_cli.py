@@ -15,6 +15,7 @@ from npu_ops.cli import check, main
 KERNELS = BACKENDS["cpu"].kernels
 
 
+@pytest.mark.full
 def test_info_as_a_module():
     command = [sys.executable, "-m", "npu_ops", "info"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout

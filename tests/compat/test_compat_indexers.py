@@ -211,6 +211,7 @@ def test_a_chip_refuses_an_empty_query():
 
 
 @on_chips
+@pytest.mark.full
 def test_through_torch_ops_and_torch_compile(torch_npu):
     _, given = problem()
     expected = select(torch_npu, given)

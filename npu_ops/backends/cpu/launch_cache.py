@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.cpu import extension
-from npu_ops.backends.interface import MISS
+from npu_ops.backends.interface import MISS, UNCACHEABLE
 
 _MOST_SIGNATURES = 256
 _CPU = torch.device("cpu")
@@ -43,12 +43,11 @@ class LaunchCache:
         self._recordings: dict[bytes, _Recording] = {}
 
     def repeat(self, arguments: tuple[Any, ...]) -> Any:
-        """Return what the op would, or MISS with nothing written."""
-        if not self._recordings or not getattr(arguments[0], "is_cpu", True):
-            return MISS
+        if not getattr(arguments[0], "is_cpu", True):
+            return UNCACHEABLE
         inspected = extension.native.inspect(arguments, self._written)
         if inspected is None:
-            return MISS
+            return UNCACHEABLE
         signature, addresses = inspected
         recording = self._recordings.get(signature)
         if recording is None:

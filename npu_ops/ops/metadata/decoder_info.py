@@ -23,8 +23,8 @@ _PADDED = BIT["padding_offsets"] | BIT["padding_count"] | BIT["mask"]
 _PER_ENCODER_TOKEN = BIT["encoder_padding_offsets"]
 _BITS = tuple(BIT.values())
 
-_NOTHING: dict[str, Any] = mask_config.arguments_of(MaskConfig()) | RotaryConfig(0)._rule._asdict()
-_NOTHING |= dict.fromkeys(["cache", "dequant_qkv", "quant_o", "bmm1"])
+_REGISTERED: Any = decoder_info_op.build_decoder_info
+_NO_MASK, _NO_ROTARY = mask_config.arguments_of(MaskConfig()), RotaryConfig(0)._rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,16 +104,17 @@ def build_decoder_info(
         wanted |= BIT["tokens_info"]
     if max_encoder_len is not None or num_encoder_tokens is not None:
         wanted |= _PER_ENCODER_TOKEN
-    args = _NOTHING.copy()
+    masking, rule, cache = _NO_MASK, _NO_ROTARY, None
+    scales: tuple[Any, ...] = None, None, None
     if mask is not None:
-        args |= mask_config.arguments_of(checks.as_instance("mask", mask, MaskConfig))
+        masking = mask_config.arguments_of(checks.as_instance("mask", mask, MaskConfig))
         wanted |= BIT["mask"]
     if rotary is not None and checks.as_instance("rotary", rotary, RotaryConfig)._rule.dim:
-        args |= rotary._rule._asdict() | {"cache": rotary.cache}
+        rule, cache = rotary._rule, rotary.cache
         wanted |= BIT["inv_freq"]
     if attention_scales is not None:
         given = checks.as_instance("attention_scales", attention_scales, AttentionScales)
-        args |= {"dequant_qkv": given.dequant_qkv, "quant_o": given.quant_o, "bmm1": given.bmm1}
+        scales = given.dequant_qkv, given.quant_o, given.bmm1
         wanted |= BIT["tile_counter"]
         wanted |= 0 if given.bmm1 is None else BIT["bmm1_scale"]
         wanted |= 0 if given.quant_o is None else BIT["bmm2_scale"]
@@ -124,7 +125,7 @@ def build_decoder_info(
     if mask is None and wanted & BIT["mask"]:
         checks.refuse("mask", "a MaskConfig, since the mask is asked for", None)
 
-    others = args["cache"], args["dequant_qkv"], *(out or ())
+    others = cache, scales[0], *(out or ())
     queries, keys = lengths.as_lengths(q_lens, kv_lens, max_q_len, batch_size, others)
     if max_q_len is None and wanted & _PADDED:
         max_q_len = lengths.longest("max_q_len", "q_lens", queries)
@@ -141,14 +142,16 @@ def build_decoder_info(
             num_encoder_tokens = lengths.total(name, "kv_lens", keys, max_encoder_len)
 
     sizes = max_q_len, max_encoder_len, num_tokens, num_encoder_tokens
-    args["backend"], op = dispatch.as_backend_name(backend), decoder_info_op.build_decoder_info
+    # Each group is in the order of the op's signature. 17 keywords would add a tenth to the time.
+    args: tuple[Any, ...] = *sizes, *masking.values(), *rule, cache, *scales
+    backend, op = dispatch.as_backend_name(backend), _REGISTERED
     # New tensors come first, so that no buffer is written if their checks fail.
     fresh = wanted & ~buffered
-    made = iter(op(queries, keys, fresh, *sizes, **args) if fresh or out is None else ())
+    made = iter(op(queries, keys, fresh, *args, backend=backend) if fresh or out is None else ())
     if out is None:
-        return DecoderInfo(*[next(made) if fresh & bit else None for bit in _BITS])
+        return DecoderInfo._make([next(made) if fresh & bit else None for bit in _BITS])
     buffers = _leading_slices(out, queries, num_tokens, num_encoder_tokens)
-    op(queries, keys, buffered, *sizes, **args, out=buffers)
+    op(queries, keys, buffered, *args, out=buffers, backend=backend)
     return DecoderInfo(*[next(made) if fresh & _BITS[i] else x for i, x in enumerate(buffers)])
 
 

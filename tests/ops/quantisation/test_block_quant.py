@@ -54,6 +54,7 @@ def test_random_blocks_shapes_and_strides(backend, seed):
         ((2, 9500, 130), 9000, 2),
     ],
 )
+@pytest.mark.full
 def test_large_shapes_on_several_threads(backend, shape, rows, columns):
     torch.set_num_threads(3)
     x = gaussian(*shape)
