@@ -59,7 +59,9 @@ class PageTable:
     def has_room(self, seq: int, end: int) -> bool:
         """Whether tokens from `seq`'s length to `end` fit on a last page that is its own."""
         held, size = self.of(seq), self.page_size
-        on_last_page = (len(held.pages) - 1) * size < held.length <= end <= len(held.pages) * size
+        on_last_page = (
+            max(len(held.pages) - 1, 0) * size < held.length <= end <= len(held.pages) * size
+        )
         return on_last_page and self._holders[held.pages[-1]] == 1
 
     def claim(self, log: UndoLog, seq: int, first: int, end: int) -> list[tuple[int, int]]:
