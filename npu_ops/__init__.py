@@ -5,6 +5,7 @@ from npu_ops.cache import CacheUsage, KVCache, PagedCache, PrefixStore
 from npu_ops.dispatch import describe_backend
 from npu_ops.errors import BackendUnavailable, CacheFileError, CacheFull, ParametersInvalid
 from npu_ops.integrations.pypto_graph import lightning_indexer_decode_compute
+from npu_ops.ops.attention import statistics as _statistics  # noqa: F401 (registers its op)
 from npu_ops.ops.attention.sparse import sparse_attention
 from npu_ops.ops.indexer.configs import LightningIndexerConfigs
 from npu_ops.ops.indexer.decode import lightning_indexer_decode

@@ -15,7 +15,7 @@ struct Extent {
 
 class Signature {
  public:
-  Signature() { bytes_.reserve(1024); }
+  explicit Signature(bool on_gpu) : on_gpu_(on_gpu) { bytes_.reserve(1024); }
 
   // Returns false for an argument that has no signature.
   bool add_argument(nb::handle argument, Extent& extent) {
@@ -52,10 +52,11 @@ class Signature {
     bytes_.append(text ? text : "").push_back('\0');
   }
 
-  void add_same_address(size_t argument, size_t earlier) {
+  void add_overlap(size_t argument, size_t earlier, uintptr_t distance) {
     add('=');
     add(argument);
     add(earlier);
+    add(distance);
   }
 
   nb::bytes bytes() const { return nb::bytes(bytes_.data(), bytes_.size()); }
@@ -72,10 +73,16 @@ class Signature {
 
   bool add_tensor(nb::handle argument, Extent& extent) {
     const Exported tensor(argument);
-    if (!tensor.on_cpu() || !tensor->data || is_neg(argument).is(Py_True)) return false;
+    const auto device = on_gpu_ ? nb::device::cuda::value : nb::device::cpu::value;
+    if (tensor->device.device_type != device || !tensor->data || is_neg(argument).is(Py_True))
+      return false;
     extent.first = reinterpret_cast<uintptr_t>(tensor.address());
     extent.last = extent.first + tensor.reach();
     add('t');
+    if (on_gpu_) {
+      add(tensor->device.device_id);
+      add(static_cast<char>(extent.first % 16));
+    }
     add(tensor->dtype);
     add(tensor->ndim);
     add(tensor->shape, tensor->ndim);
@@ -83,13 +90,14 @@ class Signature {
     return extent.first != extent.last;
   }
 
+  const bool on_gpu_;
   std::string bytes_;
 };
 
 }  // namespace
 
-nb::object inspect(nb::tuple arguments, size_t written) {
-  Signature signature;
+nb::object inspect(nb::tuple arguments, size_t written, bool on_gpu) {
+  Signature signature(on_gpu);
   std::vector<Extent> extents(arguments.size());
   try {
     for (size_t i = 0; i < extents.size(); ++i) {
@@ -100,13 +108,15 @@ nb::object inspect(nb::tuple arguments, size_t written) {
     return nb::none();  // DLPack cannot describe it; the op's own checks will say why
   }
   signature.add_text(std::getenv("NPU_OPS_BACKEND"));
-  signature.add_text(std::getenv("NPU_OPS_CPU_ISA"));
+  signature.add_text(std::getenv(on_gpu ? "NPU_OPS_CHECK" : "NPU_OPS_CPU_ISA"));
 
   nb::list addresses;
   for (size_t i = 0; i < extents.size(); ++i) {
     for (size_t earlier = 0; extents[i].first && earlier < i; ++earlier) {
-      if (earlier < written && extents[earlier].overlaps(extents[i])) return nb::none();
-      if (extents[earlier].first == extents[i].first) signature.add_same_address(i, earlier);
+      if (!extents[earlier].overlaps(extents[i])) continue;
+      if (earlier < written) return nb::none();
+      const uintptr_t distance = extents[i].first - extents[earlier].first;
+      if (on_gpu || distance == 0) signature.add_overlap(i, earlier, distance);
     }
     addresses.append(extents[i].first);
   }

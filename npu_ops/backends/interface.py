@@ -109,7 +109,7 @@ class Backend(NamedTuple):
     checks_values: bool = False
     # What stands in for its device if it is forced on CPU tensors, or None if nothing can.
     simulator: Callable[[], str | None] = lambda: None
-    # What its kernels run in, on a device. None spares them the time of entering anything.
+    # What its kernels run in, on a device. What it yields, if anything, goes to the launch cache.
     context: Callable[[torch.device], AbstractContextManager[Any]] | None = lambda _: (
         torch.no_grad()
     )
@@ -132,8 +132,9 @@ class Backend(NamedTuple):
     def run(self, op: str, call: Call) -> object:
         if self.context is None:
             return self.kernels[op].run(call)
-        with self.context(call.device):
-            return self.kernels[op].run(call)
+        with self.context(call.device) as recording:
+            ran = self.kernels[op].run(call)
+        return ran if recording is None else recording
 
 
 def upcast_fp8(factors: Factors) -> Factors:

@@ -16,6 +16,7 @@ class Figure(NamedTuple):
         "extra_mib",
         "overlap",
         "tflops",
+        "microseconds",
         "share_of_all_live",
         "modelled_cycles",
     ]

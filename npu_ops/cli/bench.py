@@ -26,6 +26,7 @@ _FORMS = {
     "relative_mse": "relative MSE {:.3g}",
     "mib_over_budget": "{:.1f} MiB over the budget",
     "extra_mib": "{:.0f} MiB extra",
+    "microseconds": "{:.0f} us",
     "tflops": "{:.0f} TFLOPS",
     "overlap": "{:.1%} of the same keys",
     "share_of_all_live": "{:.2f} of the baseline, less zero fill",

@@ -38,6 +38,7 @@ def sparse_attention(
     out: Tensor | None = None,
     group: ProcessGroup | None = None,
     backend: str | None = None,
+    rounding: str = "fp32",
 ) -> Any:
     """`npu_ops.sparse_attention` over all ranks' pages. Every rank gets the whole result.
 

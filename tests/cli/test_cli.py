@@ -24,7 +24,8 @@ def test_info_as_a_module():
 
 
 def test_every_cpp_kernel_has_a_benchmark():
-    assert set(SUITES) - {"distributed", "patch"} == set(KERNELS)
+    # The statistics op runs sparse_attention's kernel.
+    assert set(SUITES) - {"distributed", "patch"} == set(KERNELS) - {"sparse_attention_statistics"}
 
 
 def test_check_passes_on_every_instruction_set(capsys):

@@ -20,6 +20,7 @@ void read_sparse(Arguments& args, SparseCall& call) {
   args.read("scale", call.scale);
   args.read("out", call.out);
   args.read("lse", call.lse);
+  args.read("max_logits", call.max_logits);
 }
 
 void read_attend(Arguments& args, AttendCall& call) {

@@ -7,6 +7,8 @@ namespace npu_ops {
 
 float Partial::log_sum_exp() const { return peak / kLog2OfE + std::log(total); }
 
+float Partial::max_logit() const { return total == 0 ? -INFINITY : peak / kLog2OfE; }
+
 void Partial::add_sink(float logit) {
   if (total != 0) total += std::exp2(logit * kLog2OfE - peak);
 }

@@ -15,6 +15,7 @@ struct Partial {
 
   // The natural logarithm of the softmax's denominator.
   float log_sum_exp() const;
+  float max_logit() const;
   // Adds a logit that has no value.
   void add_sink(float logit);
   // Writes the attention's output, and overwrites `sums`. With no key the output is zero; with keys

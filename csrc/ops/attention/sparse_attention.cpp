@@ -154,6 +154,8 @@ class SparseAttention {
     const int64_t head = job % heads_ * group_ + member;
     if (call_.lse.given())
       *reinterpret_cast<float*>(row_of(call_.lse, job, head)) = partial.log_sum_exp();
+    if (call_.max_logits.given())
+      *reinterpret_cast<float*>(row_of(call_.max_logits, job, head)) = partial.max_logit();
     if (!sinks_.empty()) partial.add_sink(sinks_[head]);
     partial.finish(kernels_, has_keys_[job], value_format_, call_.out.dtype,
                    row_of(call_.out, job, head));

@@ -7,7 +7,8 @@
 
 namespace npu_ops {
 
-// The tensors are [outer, inner, heads, ...]. The ropes, scales, sinks and lse are optional.
+// The tensors are [outer, inner, heads, ...]. The ropes, scales, sinks, lse and max_logits are
+// optional.
 struct SparseCall {
   BatchLayout layout;
   Tensor query, query_rope;
@@ -17,6 +18,7 @@ struct SparseCall {
   float scale;
   Tensor out;  // with contiguous rows
   Tensor lse;
+  Tensor max_logits = {};
 };
 
 void sparse_attention(const Kernels& kernels, const SparseCall& call, int threads);

@@ -3,12 +3,13 @@
 from npu_ops.backends.cpu.extension import batch_arguments, fields, launch
 from npu_ops.backends.interface import kernel, upcast_fp8
 from npu_ops.formats import keys
-from npu_ops.ops.attention.calls import SPARSE_OPTIONS, AttendCall, SparseCall
+from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, AttendCall, SparseCall
 
 
-@kernel("sparse_attention", supports=SPARSE_OPTIONS)
+@kernel(*SPARSE_OPS, supports=SPARSE_OPTIONS)
 def sparse_attention(call: SparseCall) -> object:
-    operands = fields(call, "query query_rope key key_rope value indices sinks scale out lse")
+    operands = fields(call, "query query_rope key key_rope value indices sinks scale")
+    operands |= fields(call, "out lse max_logits")
     scales = {"key_scale": upcast_fp8(call.key_scale), "value_scale": upcast_fp8(call.value_scale)}
     return launch("sparse_attention", call, **batch_arguments(call.batch), **operands, **scales)
 

@@ -17,7 +17,6 @@ from npu_ops.backends.cpu import extension
 from npu_ops.backends.interface import MISS, UNCACHEABLE
 
 _MOST_SIGNATURES = 256
-_CPU = torch.device("cpu")
 _WRAPPERS: dict[type, Callable[[list[Tensor]], object]] = {
     Tensor: itemgetter(0),
     tuple: tuple,
@@ -27,9 +26,8 @@ _WRAPPERS: dict[type, Callable[[list[Tensor]], object]] = {
 
 
 class _Recording(NamedTuple):
-    run: Callable[[Sequence[int], int], None]
-    # From the addresses of the arguments and then the results, those that the launch takes.
-    pick: Callable[[list[int]], Sequence[int]]
+    run: Callable[[list[int]], None]  # takes the addresses of the arguments and then the results
+    device: torch.device
     results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides, dtype
     # From the list of results, what the op returns.
     wrap: Callable[[list[Tensor]], object]
@@ -38,14 +36,16 @@ class _Recording(NamedTuple):
 class LaunchCache:
     """One op's recordings. Its first `written` arguments are outputs."""
 
+    on_gpu = False
+
     def __init__(self, written: int) -> None:
         self._written = written
         self._recordings: dict[bytes, _Recording] = {}
 
     def repeat(self, arguments: tuple[Any, ...]) -> Any:
-        if not getattr(arguments[0], "is_cpu", True):
+        if getattr(arguments[0], "is_cpu", self.on_gpu) == self.on_gpu and arguments[0] is not None:
             return UNCACHEABLE
-        inspected = extension.native.inspect(arguments, self._written)
+        inspected = extension.native.inspect(arguments, self._written, self.on_gpu)
         if inspected is None:
             return UNCACHEABLE
         signature, addresses = inspected
@@ -53,37 +53,44 @@ class LaunchCache:
         if recording is None:
             return MISS
 
-        run, pick, result_kinds, wrap = recording
+        run, device, result_kinds, wrap = recording
         results = []
         for shape, strides, dtype in result_kinds:
-            result = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             results.append(result)
             addresses.append(result.data_ptr())
         try:
-            run(pick(addresses), torch.get_num_threads())
+            run(addresses)
         except extension.native.OutOfRange:
             return MISS  # the full path names the bad value
         return wrap(results)
 
     def record(self, arguments: tuple[Any, ...], ran: object, returned: Any) -> None:
         """Keep a finished call, if it was one launch on the arguments and results themselves."""
-        if not isinstance(ran, extension.native.Launch):
-            return
-        inspected = extension.native.inspect(arguments, self._written)
+        inspected = extension.native.inspect(arguments, self._written, self.on_gpu)
         if inspected is None:
             return
         signature, addresses = inspected
         results = [returned] if isinstance(returned, Tensor) else returned or []
         addresses += [result.data_ptr() for result in results]
-        used = ran.addresses
-        if not set(used) <= set(addresses):
-            return  # it read a copy, which a replay would not make
+        owners = (*arguments, *results)
+        if (run := self.runner(ran, owners, addresses)) is None:
+            return
 
         if len(self._recordings) >= _MOST_SIGNATURES:
             self._recordings.clear()
         self._recordings[signature] = _Recording(
-            ran.run,
-            itemgetter(*map(addresses.index, used)),
+            run,
+            next(x.device for x in owners if isinstance(x, Tensor)),
             [(tuple(result.shape), result.stride(), result.dtype) for result in results],
             _WRAPPERS[type(returned)],
         )
+
+    def runner(
+        self, ran: object, owners: Sequence[Any], addresses: list[int]
+    ) -> Callable[[list[int]], None] | None:
+        """Return what repeats the kernel's work, or None if it read a copy of an argument."""
+        if not isinstance(ran, extension.native.Launch) or not set(ran.addresses) <= set(addresses):
+            return None
+        run, pick = ran.run, itemgetter(*map(addresses.index, ran.addresses))
+        return lambda at: run(pick(at), torch.get_num_threads())

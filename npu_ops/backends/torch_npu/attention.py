@@ -9,7 +9,7 @@ from npu_ops.backends.ascend.chips import ABSORBED_MLA, PER_TILE
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, vendor
 from npu_ops.formats import packed
-from npu_ops.ops.attention.calls import SPARSE_OPTIONS, SparseCall
+from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
 _FLOAT, _QUANTISED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
 _OFFSETS = packed.MLA_OFFSETS["ascend_mla"]
@@ -62,7 +62,7 @@ def _lies_in_rows_of(key: Tensor, part: Tensor, byte: int) -> bool:
     )
 
 
-@kernel("sparse_attention", supports=SPARSE_OPTIONS, unsupported_reason=_unsupported_reason)
+@kernel(*SPARSE_OPS, supports=SPARSE_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: SparseCall) -> None:
     if call.has_no_work:
         call.attend_to_nothing()
@@ -96,6 +96,8 @@ def run(call: SparseCall) -> None:
         )
     attends = indices[..., :1] >= 0  # the vendor promises nothing for the other rows
     torch.where(attends, out.view(call.out.shape), out.new_zeros(()), out=call.out)
+    if call.max_logits is not None:
+        call.max_logits.copy_(peak.view(call.max_logits.shape).where(attends[..., 0], -torch.inf))
     if call.lse is not None:
         lse = (peak + total.log()).view(call.lse.shape)
         call.lse.copy_(lse.where(attends[..., 0], -torch.inf))

@@ -6,8 +6,9 @@ import triton.language as tl
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.triton import views
+from npu_ops.backends.triton.launch_cache import launch
 from npu_ops.backends.triton.numbers import deepseek_codes, load_float, store_float
-from npu_ops.backends.triton.rows import Batch, batch_of, find_keys, find_query
+from npu_ops.backends.triton.rows import REQUESTS_AT_ONCE, Batch, batch_of, find_keys, find_query
 from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
 from npu_ops.ops.kv_cache.calls import SlotsCall, WriteCall
 
@@ -74,7 +75,7 @@ def _to_slots(
     batch: Batch, indices: View, out: View, heads: Value, k: Value, BLOCK: tl.constexpr
 ) -> None:
     row, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    outer, inner, request, left, _ = find_query(batch, row)
+    outer, inner, request, left, _ = find_query(batch, row, tl.arange(0, REQUESTS_AT_ONCE))
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     positions = tl.load(at(indices, outer, inner, head, columns), columns < restored(k), -1)
     used = (positions >= 0) & (positions < tl.where(left > 0, restored(batch.keys.capacity), 0))
@@ -117,12 +118,14 @@ def write(call: WriteCall) -> None:
     )
     grid = (len(slots) * heads,)
     if scale_cache is None:
-        _copy[grid](*shared, width, min(padded(width), _BLOCK), num_warps=2)
+        launch(_copy, grid, *shared, width, min(padded(width), _BLOCK), num_warps=2)
         return
     groups = scale_cache.shape[3]
     lanes = padded(width // groups)
     at_once = min(padded(groups), max(1, _BLOCK // lanes))
-    _quantise[grid](
+    launch(
+        _quantise,
+        grid,
         *shared,
         views.small_view(scale_cache),
         groups,
@@ -140,7 +143,9 @@ def to_slots(call: SlotsCall) -> None:
     if 0 in (call.indices.numel(), call.batch.requests, call.batch.keys.capacity):
         call.out.fill_(-1)
         return
-    _to_slots[outer * inner * heads, ceil_div(k, _BLOCK)](
+    launch(
+        _to_slots,
+        (outer * inner * heads, ceil_div(k, _BLOCK)),
         batch_of(call.batch),
         views.small_view(call.indices),
         views.small_view(call.out),

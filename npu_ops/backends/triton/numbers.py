@@ -59,13 +59,13 @@ def store_float(address: Value, x: Value, mask: Value) -> None:
 
 
 @triton.jit
-def dot(a: Value, b: Value, total: Value = None) -> Value:
-    """Exact for int8, and with float32's precision otherwise."""
+def dot(a: Value, b: Value, total: Value = None, FAST: tl.constexpr = False) -> Value:
+    """Exact for int8, and with float32's precision otherwise, unless it may be FAST."""
     if a.dtype == tl.int8:
         total = tl.dot(a, b, total, out_dtype=tl.int32)
     elif INTERPRETED:
         total = tl.dot(widened(a), widened(b), total)
-    elif a.dtype == tl.float8e4nv:  # fp8 tensor cores keep only about 14 bits of a sum
+    elif a.dtype == tl.float8e4nv and not FAST:  # fp8 tensor cores keep about 14 bits of a sum
         total = tl.dot(a.to(tl.float16), b.to(tl.float16), total)
     elif a.dtype == tl.float32:
         total = tl.dot(a, b, total, input_precision="tf32x3")

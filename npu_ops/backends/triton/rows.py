@@ -8,7 +8,7 @@ import triton.language as tl
 from npu_ops import layout
 from npu_ops.backends.triton.views import Value, View, at, restored, small_view, unspecialised
 
-_REQUESTS_AT_ONCE = tl.constexpr(256)
+REQUESTS_AT_ONCE = tl.constexpr(256)
 
 
 class Side(NamedTuple):
@@ -53,42 +53,60 @@ def _length(side: Side, request: Value, mask: Value) -> Value:
 
 
 @triton.jit
-def find_query(batch: Batch, row: Value) -> Value:
+def find_query(batch: Batch, row: Value, lanes: Value) -> Value:
     """Return the row's outer and inner index, its request, that request's queries from the row on
-    (0 or less for padding), and where its keys start if they are packed."""
+    (0 or less for padding), and where its keys start if they are packed. `lanes` is an arange."""
     requests, tokens = restored(batch.requests), restored(batch.queries.capacity)
     outer, inner = row // tokens, row % tokens
-    request, first_query, first_key = outer, tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    request, first_row, first_key = outer, tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     if batch.queries.packed:
-        so_far = first_query
-        for first in range(0, requests, _REQUESTS_AT_ONCE):
-            some = first + tl.arange(0, _REQUESTS_AT_ONCE)
+        so_far = first_row
+        for first in range(0, requests, lanes.shape[0]):
+            some = first + lanes
             lens = _length(batch.queries, some, some < requests)
             earlier = (so_far + tl.cumsum(lens, 0) <= inner) & (some < requests)
             so_far += tl.sum(lens)
             request += tl.sum(earlier.to(tl.int32))
-            first_query += tl.sum(tl.where(earlier, lens, 0))
+            first_row += tl.sum(tl.where(earlier, lens, 0))
             if batch.keys.packed:
                 first_key += tl.sum(_length(batch.keys, some, earlier))
-    left = first_query + _length(batch.queries, request, request < requests) - inner
+    left = first_row + _length(batch.queries, request, request < requests) - inner
     return outer, inner, request, left, first_key
 
 
 @triton.jit
-def find_row(batch: Batch, row: Value) -> Value:
-    """As `find_query`, with the visible keys' start and end in place of the queries left."""
-    outer, inner, request, left, first_key = find_query(batch, row)
-    start = tl.cast(0, tl.int64)
-    end = _length(batch.keys, request, request < restored(batch.requests))
+def first_query(batch: Batch, request: Value, lanes: Value) -> Value:
+    """Return a packed request's first row, or -1 if it has none. Padding is a last request."""
+    row, requests = tl.cast(0, tl.int64), restored(batch.requests)
+    for first in range(0, request, lanes.shape[0]):
+        row += tl.sum(_length(batch.queries, first + lanes, first + lanes < request))
+    length = _length(batch.queries, request, request < requests)
+    return tl.where((length > 0) | (request == requests), row, -1)
+
+
+@triton.jit
+def visible_keys(
+    batch: Batch, outer: Value, inner: Value, request: Value, left: Value, first_key: Value
+) -> Value:
+    """Return the start and end of the keys that queries see, given what `find_query` returns."""
+    start = 0 * left
+    end = start + _length(batch.keys, request, request < restored(batch.requests))
     if batch.causal:
         end -= left - 1
     if batch.keys.packed:
         end = tl.minimum(end, restored(batch.keys.capacity) - first_key)
     if batch.ranges is not None:
-        start = tl.maximum(start, tl.load(at(batch.ranges, outer, inner, 0)))
-        end = tl.minimum(end, tl.load(at(batch.ranges, outer, inner, 1)))
+        start = tl.maximum(start, tl.load(at(batch.ranges, outer, inner, 0), left > 0, 0))
+        end = tl.minimum(end, tl.load(at(batch.ranges, outer, inner, 1), left > 0, 0))
     sees = (left > 0) & (start < end)
-    start, end = tl.where(sees, start, 0).to(tl.int32), tl.where(sees, end, 0).to(tl.int32)
+    return tl.where(sees, start, 0).to(tl.int32), tl.where(sees, end, 0).to(tl.int32)
+
+
+@triton.jit
+def find_row(batch: Batch, row: Value) -> Value:
+    """As `find_query`, with the visible keys' start and end in place of the queries left."""
+    outer, inner, request, left, first_key = find_query(batch, row, tl.arange(0, REQUESTS_AT_ONCE))
+    start, end = visible_keys(batch, outer, inner, request, left, first_key)
     return outer, inner, request, start, end, first_key
 
 

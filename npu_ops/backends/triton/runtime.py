@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from npu_ops.backends.triton import launch_cache
+
 _LEAST_CAPABILITY = (8, 9)  # older GPUs have no fp8
 
 
@@ -60,9 +62,19 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(*sizes, properties.major == 9)
 
 
+def has_gluon(gpu: Gpu) -> bool:
+    """Whether our Gluon kernels run. It is experimental, so other releases keep to plain Triton."""
+    version = importlib.import_module("triton").__version__
+    return gpu.is_hopper and version.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
 @contextmanager
-def context(device: torch.device) -> Iterator[None]:
+def context(device: torch.device) -> Iterator[launch_cache.Recording]:
     # Triton launches on the current device. Its interpreter computes in NumPy, which warns.
     current = torch.cuda.device(device) if device.type == "cuda" else numpy.errstate(all="ignore")
-    with current, torch.no_grad():
-        yield
+    token = launch_cache.current.set(recording := launch_cache.Recording())
+    try:
+        with current, torch.no_grad():
+            yield recording
+    finally:
+        launch_cache.current.reset(token)

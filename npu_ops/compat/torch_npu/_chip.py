@@ -1,9 +1,8 @@
 """The chip that the stand-in plays, and what its operators share."""
 
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import npu_ops
 from npu_ops._core import checks
 from npu_ops._core.constraints import unsupported
 from npu_ops.backends.ascend.chips import Chip
+from npu_ops.compat import _errors
 from npu_ops.errors import ParametersInvalid
 from npu_ops.formats import quantised as formats
 
@@ -63,15 +63,10 @@ def decoded(name: str, number: int | None, tensor: Tensor) -> Tensor:
     return flat.view(tensor.shape)
 
 
-@contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Put our ops' errors in the vendor's terms."""
-    try:
-        yield
-    except ParametersInvalid as error:
-        message = re.sub(r"^\w+", lambda name: names.get(name[0], name[0]), str(error))
-        message = message.replace("per-request (not cumulative) lengths that sum to", "an end of")
-        raise ParametersInvalid(message.replace("a sum of ", "")) from None
+def renaming(names: Mapping[str, str]) -> AbstractContextManager[None]:
+    """The vendor's lengths are cumulative."""
+    ends = "per-request (not cumulative) lengths that sum to", "an end of"
+    return _errors.renaming(names, ends, ("a sum of ", ""))
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from npu_ops._core import checks
 from npu_ops._core.torch_private import is_alias
 from npu_ops.layout import Batch, check_indices
 
+SPARSE_OPS = ("sparse_attention", "sparse_attention_statistics")
 # What every kernel of sparse_attention implements. Each adds the other options that it does.
 SPARSE_OPTIONS = frozenset(
     {
@@ -23,6 +24,7 @@ SPARSE_OPTIONS = frozenset(
         "causal",
         "sinks",
         "return_lse",
+        "rounding=fast",
     }
 )
 
@@ -44,6 +46,7 @@ class SparseCall(NamedTuple):
     out: Tensor
     lse: Tensor | None
     layout: str  # for error messages alone
+    max_logits: Tensor | None = None  # like lse
 
     @property
     def device(self) -> torch.device:
@@ -60,8 +63,9 @@ class SparseCall(NamedTuple):
 
     def attend_to_nothing(self) -> None:
         self.out.zero_()
-        if self.lse is not None:
-            self.lse.fill_(-torch.inf)
+        for each in (self.lse, self.max_logits):
+            if each is not None:
+                each.fill_(-torch.inf)
 
     def check_values(self) -> None:
         self.batch.check_values()

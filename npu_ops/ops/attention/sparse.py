@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from npu_ops._core import checks
-from npu_ops._core.annotations import Converter, Finite
+from npu_ops._core.annotations import Converter, Finite, one_of
 from npu_ops._core.checks import Integers
 from npu_ops._core.op import Arguments, Out, Outputs, Sample, Sampler, op, samples
 from npu_ops.formats.keys import FLOAT_DTYPES, QUANTISED_DTYPES
@@ -54,6 +54,7 @@ class _Options(TypedDict, total=False):
     sinks: Tensor | None
     out: Tensor | None
     backend: str | None
+    rounding: str
 
 
 @overload
@@ -110,6 +111,7 @@ def sparse_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
+    rounding: Annotated[str, one_of(("fp32", "fast"))] = "fp32",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend to the selected keys only.
 
@@ -132,6 +134,7 @@ def sparse_attention(
             float32 in the query's shape without D.
         out: Receives the result.
         backend: Forces a back end.
+        rounding: "fp32", or "fast", which allows a back end to multiply in 8 bits. None does yet.
 
     Returns:
         The query's shape and dtype, with `value`'s width. A row with no key is 0, with lse -inf.

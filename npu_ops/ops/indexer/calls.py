@@ -15,7 +15,7 @@ SELECTING_OPS = ("lightning_indexer", "lightning_indexer_decode")
 # What every indexer kernel implements. Each adds the other options that it does.
 INDEXER_OPTIONS = frozenset(
     {"query_scale", "key_scale", "query_lens", "key_lens", "block_table", "layout"}
-    | {"top_k", "selected_count", "sorted", "rounding=ascend"}
+    | {"top_k", "selected_count", "sorted", "rounding=ascend", "rounding=fast"}
     | {"unroll_list", "tiles", "cube_l1_reuse_setting", "vec_nbuffer_setting"}  # never in a result
 )
 PROLOG_OPTIONS = frozenset({"eps", "interleaved", "rope_last", "hadamard", "use_ue8m0"})

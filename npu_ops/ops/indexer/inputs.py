@@ -19,7 +19,7 @@ from npu_ops.layout import (
 from npu_ops.ops.indexer.calls import IndexerInputs
 
 DTYPES = (*QUANTISED_DTYPES, *reversed(FLOAT_DTYPES))
-Rounding = Annotated[str, one_of(("fp32", "ascend"))]
+Rounding = Annotated[str, one_of(("fp32", "ascend", "fast"))]
 
 
 def check_and_convert(args: Arguments) -> tuple[IndexerInputs, tuple[int, ...]]:

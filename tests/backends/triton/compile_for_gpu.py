@@ -1,6 +1,6 @@
 """Has Triton compile each launch for a GPU that is not there, in place of running it.
 
-It prints how many kernels there are after each of several lengths.
+It prints how many kernels there are after each of several lengths, and then after long rows.
 """
 
 import os
@@ -35,7 +35,7 @@ def install(capability=90):
         )
     )
     BACKENDS["triton"] = BACKENDS["triton"]._replace(
-        unusable=lambda: None, simulator=lambda: "compiler"
+        launch_cache=None, unusable=lambda: None, simulator=lambda: "compiler"
     )
 
 
@@ -68,6 +68,8 @@ def launch_all(keys, tokens):
 if __name__ == "__main__":
     install()
     os.environ["NPU_OPS_BACKEND"] = "triton"
-    for lengths in ((300, 3), (1, 1), (16, 16), (2047, 2), (4096, 17)):
+    for lengths in ((300, 3), (257, 16), (384, 17)):
         launch_all(*lengths)
         print(len(compiled))
+    npu_ops.topk(torch.ones(1, 40000), 2048)
+    print(len(compiled))

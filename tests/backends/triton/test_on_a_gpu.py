@@ -88,7 +88,7 @@ def test_no_op_waits_for_the_device():
 def test_long_rows_select_as_the_reference(k, sorted):
     torch.manual_seed(0)
     normal = torch.randn(1 << 20, device="cuda")
-    striped = normal + 9 * (torch.arange(1 << 20, device="cuda") % 512 < 32)  # overfills one share
+    striped = normal + 9 * (torch.arange(1 << 20, device="cuda") % 512 < 32)
     scores = torch.stack(
         [normal, normal.round(), normal.sort().values, normal.log(), striped, normal * 0]
     )
@@ -105,6 +105,50 @@ def test_a_ragged_batch_and_a_prefill_at_true_size(dtype):
     scores = npu_ops.lightning_indexer_scores(**given, backend="reference")
     testing.assert_scores_close(npu_ops.lightning_indexer_scores(**given)[::50], scores[::50])
     testing.assert_valid_selection(npu_ops.lightning_indexer(**given)[::50], scores[::50])
+
+
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+@pytest.mark.parametrize(("heads", "tokens"), [(64, 1), (64, 3), (32, 5)])
+def test_fast_rounding_with_no_query_scale(layout, heads, tokens):
+    given = testing.indexer_inputs(
+        [20000, 0, 300], tokens, heads=heads, dtype=FP8, page_size=64, layout=layout, device="cuda"
+    )
+    given |= {"query_scale": None, "rounding": "fast"}
+    scores = npu_ops.lightning_indexer_scores(**given, backend="reference")
+    testing.assert_scores_close(npu_ops.lightning_indexer_scores(**given), scores, rtol=1e-3)
+    first, second = (npu_ops.lightning_indexer(**given, sorted=False) for _ in range(2))
+    testing.assert_valid_selection(first, scores, sorted=False, rtol=1e-3)
+    assert torch.equal(first, second)
+
+
+def test_a_repeated_call_skips_tritons_launcher_and_reads_its_own_tensors(monkeypatch):
+    import triton
+
+    (first, _), (second, lens) = decode_step(), decode_step()
+    reference, its_lens = decode_step(backend="reference")
+    for each in (lens, its_lens):
+        each.copy_(torch.tensor([2048, 1, 300]))
+    first()
+    monkeypatch.setattr(triton.JITFunction, "run", None)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        results = second()
+    stream.synchronize()
+    torch.testing.assert_close(results, reference(), rtol=2e-2, atol=2e-2)
+
+
+def test_a_repeated_call_may_take_its_views_from_different_caches():
+    torch.manual_seed(0)
+    caches = torch.zeros(2, 4, 64, 1, 132, dtype=torch.uint8, device="cuda")
+    one, other = (npu_ops.packed_views(x, "deepgemm_index") for x in caches)
+    for views in (one, other):
+        views.values.copy_(torch.randn(views.values.shape))
+        views.scales.uniform_()
+    given = testing.indexer_inputs([256], dtype=FP8, page_size=64, device="cuda")
+    for views in (one, other, one):
+        given |= {"key": one.values, "key_scale": views.scales}
+        expected = npu_ops.lightning_indexer_scores(**given, backend="reference")
+        testing.assert_scores_close(npu_ops.lightning_indexer_scores(**given), expected)
 
 
 def test_pages_gigabytes_apart_are_read_and_written_in_place():

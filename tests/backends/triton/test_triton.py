@@ -75,16 +75,19 @@ def test_bad_slots_are_not_written(unchecked):
     ]
 
 
-@pytest.mark.parametrize("sorted", [True, False])
-def test_a_row_that_overfills_the_candidates_is_repaired(backend, monkeypatch, sorted):
-    from npu_ops.backends.triton.indexer import topk
+def test_nested_tuples_end_in_a_constant(backend):
+    """Otherwise Triton 3.6 forgets the inner tuples' constants in a loop, and misreads strides."""
+    import triton.language as tl
 
-    monkeypatch.setattr(topk, "_WAVE_BYTES", 1)
-    torch.manual_seed(0)
-    scores = torch.randn(2, 4096).round(decimals=1)
-    scores[0] -= 9 * (torch.arange(4096) % 64 < 32)  # the first of two shares has only bad scores
-    expected = npu_ops.topk(scores, 200, sorted=sorted, backend="reference")
-    assert torch.equal(npu_ops.topk(scores, 200, sorted=sorted), expected)
+    from npu_ops.backends import BACKENDS
+
+    assert BACKENDS["triton"].kernels  # imports them
+    modules = [x for name, x in sys.modules.items() if name.startswith("npu_ops.backends.triton.")]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    fields = [list(x.__annotations__.values()) for x in classes if hasattr(x, "_fields")]
+    nested = [kinds for kinds in fields if "views.View" in str(kinds)]
+    assert len(nested) >= 5
+    assert [kinds for kinds in nested if kinds[-1] is not tl.constexpr] == []
 
 
 def test_hifloat8(backend):
@@ -119,6 +122,6 @@ def test_the_kernels_compile_for_an_h100_and_new_lengths_reuse_them(backend):
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py")]
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    first, *later = map(int, done.stdout.split())
-    assert first >= 15
-    assert later == [first] * 4
+    first, *later, with_long_rows = map(int, done.stdout.split())
+    assert with_long_rows > first >= 15
+    assert later == [first] * 2

@@ -20,6 +20,7 @@ from support.inputs.indexer import (
 
 @pytest.mark.parametrize(("dtype", "rounding"), KINDS, ids=str)
 @pytest.mark.parametrize("heads", [64, 32])
+@pytest.mark.too_large_to_interpret
 def test_v32_shape(backend, dtype, rounding, heads):
     requests = random_requests([2500, 130], [2, 1], heads, 128, dtype)
     arguments = stored(requests, "TND", page_size=128)
@@ -30,6 +31,7 @@ def test_v32_shape(backend, dtype, rounding, heads):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("page_size", [None, 1, 7, 64])
 @pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.too_large_to_interpret
 def test_ragged_batch_with_junk_past_every_length(backend, layout, page_size, causal):
     requests = random_requests([70, 0, 3, 200, 9], [3, 2, 5, 11, 0])
     arguments = stored(requests, layout, page_size, spare=2)
@@ -37,6 +39,7 @@ def test_ragged_batch_with_junk_past_every_length(backend, layout, page_size, ca
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.too_large_to_interpret
 def test_prefill(backend, dtype):
     requests = random_requests([150, 90], [150, 40], 6, 48, dtype)
     arguments = stored(requests, page_size=16)

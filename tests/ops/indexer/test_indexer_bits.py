@@ -38,6 +38,7 @@ def test_every_int8_product(backend):
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("channel", range(4))
+@pytest.mark.too_large_to_interpret
 def test_every_float_code_is_read_exactly(backend, dtype, channel):
     codes = torch.arange(1 << 8 * dtype.itemsize).to(
         torch.int8 if dtype.itemsize == 1 else torch.int16

@@ -24,6 +24,7 @@ def select(request):
 
 
 @pytest.mark.parametrize("spacing", [2**-18, 2**-23])
+@pytest.mark.too_large_to_interpret
 def test_distinct_scores_packed_closely(backend, select, spacing):
     torch.manual_seed(0)
     scores = 1 + torch.randperm(65536) * spacing
@@ -33,6 +34,7 @@ def test_distinct_scores_packed_closely(backend, select, spacing):
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("count", [4096, 100_000])
+@pytest.mark.too_large_to_interpret
 def test_ties_fill_up_with_the_lowest_positions(backend, select, threads, count):
     torch.manual_seed(0)
     torch.set_num_threads(threads)

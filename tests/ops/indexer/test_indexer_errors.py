@@ -54,7 +54,7 @@ SHARED = [
     ({"key_ranges": torch.zeros(2, 3).int()}, r"key_ranges: expected shape \[2, 3, 2\]"),
     ({"key_ranges": [[[0, 5]] * 3, [[0, 5], [-1, 5], [0, 5]]]}, r"key_ranges\[1, 1, 0\].*got -1"),
     ({"layout": "BSH"}, "layout: expected one of BSND, BNSD, TND, got 'BSH'"),
-    ({"rounding": "fp16"}, "rounding: expected one of fp32, ascend, got 'fp16'"),
+    ({"rounding": "fp16"}, "rounding: expected one of fp32, ascend, fast, got 'fp16'"),
     ({"causal": "no"}, "causal: expected True or False, got str 'no'"),
     ({"backend": "cuda"}, "backend: expected one of .*got 'cuda'"),
 ]

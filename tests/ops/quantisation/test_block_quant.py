@@ -55,6 +55,7 @@ def test_random_blocks_shapes_and_strides(backend, seed):
     ],
 )
 @pytest.mark.full
+@pytest.mark.too_large_to_interpret
 def test_large_shapes_on_several_threads(backend, shape, rows, columns):
     torch.set_num_threads(3)
     x = gaussian(*shape)

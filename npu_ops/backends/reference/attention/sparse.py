@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.interface import kernel
-from npu_ops.ops.attention.calls import SPARSE_OPTIONS, SparseCall
+from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
 _GATHERED_AT_ONCE = 1 << 23
 
@@ -39,11 +39,13 @@ def _attend(call: SparseCall, block: tuple[int, slice], request: Tensor, end: Te
 
     values = _gather(call.value, call.value_scale, where).where(seen.mT, 0)
     call.out[block] = (weights.where(seen, 0) @ values).flatten(1, 2)
+    if call.max_logits is not None:
+        call.max_logits[block] = logits.amax(-1).flatten(1)
     if call.lse is not None:
         call.lse[block] = lse.where(lse != torch.inf, torch.nan).flatten(1)  # as the weights are
 
 
-@kernel("sparse_attention", supports=SPARSE_OPTIONS)
+@kernel(*SPARSE_OPS, supports=SPARSE_OPTIONS)
 def attend(call: SparseCall) -> None:
     batch, (_, _, heads, k) = call.batch, call.indices.shape
     if call.has_no_work:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from npu_ops.backends.triton.dependent_launch import wait_for_previous_kernel
 from npu_ops.backends.triton.numbers import dot, load_float, narrowed, store_float, widened
 from npu_ops.backends.triton.rows import Batch, find_keys, find_row
 from npu_ops.backends.triton.views import Value, View, at, restored
@@ -26,6 +27,7 @@ class Rows(NamedTuple):
 class Results(NamedTuple):
     out: View
     lse: View | None
+    max_logits: View | None
     sinks: View | None
     width: tl.constexpr
 
@@ -74,9 +76,12 @@ def _finish(
     total: Value,
     sums: Value,
 ) -> None:
-    """`peak` is in powers of two, `total` is the weights' sum beside it, and `sums` is chunks."""
+    """`peak` is in powers of two, `total` is relative to it, and `sums` is a tuple of chunks."""
     if results.lse is not None:
         tl.store(at(results.lse, outer, inner, heads), (peak + tl.log2(total)) / _LOG2_OF_E, real)
+    if results.max_logits is not None:
+        largest = tl.where(total == 0, -float("inf"), peak / _LOG2_OF_E)
+        tl.store(at(results.max_logits, outer, inner, heads), largest, real)
     no_share = tl.where(peak == -float("inf"), 0.0, float("nan"))
     empty = total == 0
     if results.sinks is not None:
@@ -175,7 +180,9 @@ def merge(
     HEADS: tl.constexpr,
     SPANS: tl.constexpr,
     LANES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel(PDL)
     row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS + tl.arange(0, 1)
     real = tl.arange(0, SPANS) < restored(spans)
     places = tl.program_id(0) * restored(spans) + tl.arange(0, SPANS)
@@ -211,8 +218,10 @@ def find_slots(
     k: Value,
     inner_size: Value,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Write each entry's row in the flattened keys, or -1; and where the last such row stands."""
+    wait_for_previous_kernel(PDL)
     row, k = tl.program_id(0), restored(k)
     outer, inner, request, _, end, first_key = find_row(batch, row)
     reach = tl.zeros([BLOCK], tl.int32)

@@ -1,24 +1,24 @@
 """sparse_attention: chooses a kernel and its tiles, and splits a selection to fill the GPU."""
 
+import functools
 import importlib
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.backends.interface import kernel, upcast_fp8
 from npu_ops.backends.triton.attention import flash
+from npu_ops.backends.triton.dependent_launch import dependent_launch
+from npu_ops.backends.triton.launch_cache import launch, scratch
 from npu_ops.backends.triton.rows import batch_of
-from npu_ops.backends.triton.runtime import gpu_of
+from npu_ops.backends.triton.runtime import gpu_of, has_gluon
 from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view, unspecialised
-from npu_ops.ops.attention.calls import SPARSE_OPTIONS, SparseCall
+from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
-_MOST_SPANS, _CHUNK = 32, 128
-# Gluon is experimental, so other releases keep to the portable kernel.
-_HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_FEW_SPANS, _MOST_SPANS, _CHUNK = 4, 32, 128
 
 
 class _Tiling(NamedTuple):
@@ -45,38 +45,56 @@ def _unsupported_reason(call: SparseCall) -> str | None:
     )
 
 
-@kernel("sparse_attention", supports=SPARSE_OPTIONS, unsupported_reason=_unsupported_reason)
+@kernel(*SPARSE_OPS, supports=SPARSE_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: SparseCall) -> None:
     if call.has_no_work:
         call.attend_to_nothing()
         return
     call = _with_rope_split_off(call)
     (outer, inner, heads, _), width = call.query.shape, call.value.shape[3]
-    results = flash.Results(
-        bulk_view(call.out),
-        small_view(call.lse),
-        small_view(call.sinks),
-        tl.constexpr(width),
-    )
+    small = map(small_view, (call.lse, call.max_logits, call.sinks))
+    results = flash.Results(bulk_view(call.out), *small, tl.constexpr(width))
     split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)
     if (spans := split.grid[1]) > 1:
-        sizes = unspecialised(inner), unspecialised(spans), heads, _MOST_SPANS, padded(width, 16)
-        flash.merge[(outer * inner * heads,)](results, *split.partials, *sizes)
+        sizes = (
+            unspecialised(inner),
+            unspecialised(spans),
+            heads,
+            _FEW_SPANS if spans <= _FEW_SPANS else _MOST_SPANS,
+            padded(width, 16),
+        )
+        launch(
+            flash.merge,
+            (outer * inner * heads,),
+            results,
+            *split.partials,
+            *sizes,
+            **dependent_launch(call.device),
+        )
 
 
 def _split(call: SparseCall, heads_at_once: int, keys_at_once: int) -> _Split:
     (outer, inner, heads, _), (_, _, kv_heads, k) = call.query.shape, call.indices.shape
     blocks = outer * inner * kv_heads * ceil_div(heads // kv_heads, heads_at_once)
-    spans = max(1, min(_MOST_SPANS, gpu_of(call.device).multiprocessors // blocks))
+    spans = _best_spans(blocks, ceil_div(k, keys_at_once), gpu_of(call.device).multiprocessors)
     span = ceil_div(k, spans * keys_at_once) * keys_at_once
     if (spans := ceil_div(k, span)) == 1:
         return _Split((blocks, 1), span, (None, None))
     count, widths = outer * inner * heads * spans, (padded(call.value.shape[3], 16), 2)
-    return _Split(
-        (blocks, spans),
-        span,
-        tuple(call.out.new_empty(count, n, dtype=torch.float32) for n in widths),
-    )
+    partials = tuple(scratch((count, n), torch.float32, call.device) for n in widths)
+    return _Split((blocks, spans), span, partials)
+
+
+@functools.lru_cache(maxsize=256)
+def _best_spans(blocks: int, tiles: int, multiprocessors: int) -> int:
+    """A program costs its tiles, and about three more to start, write its result and be merged."""
+    most = min(_MOST_SPANS, tiles, max(1, 4 * multiprocessors // blocks))
+
+    def cost(spans: int) -> int:
+        waves = ceil_div(blocks * spans, multiprocessors)
+        return waves * (ceil_div(tiles, spans) + (3 if spans == 1 else 6))
+
+    return min(range(1, most + 1), key=cost)
 
 
 def _product_dtype(call: SparseCall) -> torch.dtype:
@@ -89,7 +107,9 @@ def _portably(call: SparseCall, results: flash.Results) -> _Split:
     dtype, kv_heads, k = _product_dtype(call), *call.indices.shape[2:]
     tiling = _tiling(call, dtype)
     split = _split(call, tiling.heads, tiling.keys)
-    flash.attend[split.grid](
+    launch(
+        flash.attend,
+        split.grid,
         batch_of(call.batch),
         _rows(call.query),
         _rows(call.query_rope),
@@ -115,17 +135,23 @@ def _portably(call: SparseCall, results: flash.Results) -> _Split:
     return split
 
 
+def _in_whole_vectors(query: Tensor) -> bool:
+    """Triton knows a stride's alignment only if it is a multiple of 16 items."""
+    *strides, last = query.stride()
+    return last == 1 and all(x % 16 == 0 for x in (query.data_ptr(), *strides))
+
+
 def _suits_hopper(call: SparseCall) -> bool:
     key, rope, scales = call.key, call.key_rope, call.key_scale
-    if not (_HAS_GLUON and gpu_of(call.device).is_hopper) or rope is None:
+    if not has_gluon(gpu_of(call.device)) or rope is None:
         return False
 
-    def evenly_spaced(x: Tensor, alignment: int) -> bool:
+    def evenly_spaced(x: Tensor) -> bool:
         one_stride = len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1)
         return (
             one_stride
             and x.stride(3) == 1
-            and x.data_ptr() % alignment == x.stride(1) * x.itemsize % alignment == 0
+            and x.data_ptr() % 16 == x.stride(1) * x.itemsize % 16 == 0
         )
 
     return (
@@ -133,13 +159,17 @@ def _suits_hopper(call: SparseCall) -> bool:
         and key.shape[:2].numel() < 2**31
         and call.value_is_key
         and _product_dtype(call) != torch.float32
-        and evenly_spaced(key, 16)
-        and evenly_spaced(rope, 16)
+        and evenly_spaced(key)
+        and evenly_spaced(rope)
+        and all(x is not None and _in_whole_vectors(x) for x in (call.query, call.query_rope))
         and (
             scales is None
-            or (scales.shape[3] == 4 and scales.dtype == torch.float32 and evenly_spaced(scales, 4))
+            or (scales.shape[3] == 4 and scales.dtype == torch.float32 and evenly_spaced(scales))
         )
-        and all(x is None or x.is_contiguous() for x in (call.out, call.lse, call.sinks))
+        and all(
+            x is None or x.is_contiguous()
+            for x in (call.out, call.lse, call.max_logits, call.sinks)
+        )
     )
 
 
@@ -149,8 +179,10 @@ def _on_hopper(call: SparseCall) -> _Split:
     (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
     split = _split(call, hopper_mla.TILE.value, hopper_mla.TILE.value)
     cache = (call.key, call.key_rope, call.key_scale)
-    slots, used = (call.indices.new_empty(outer * inner, n, dtype=torch.int32) for n in (k, 1))
-    flash.find_slots[(outer * inner,)](
+    slots, used = (scratch((outer * inner, n), torch.int32, call.device) for n in (k, 1))
+    launch(
+        flash.find_slots,
+        (outer * inner,),
         batch_of(call.batch),
         small_view(call.indices),
         slots,
@@ -158,9 +190,12 @@ def _on_hopper(call: SparseCall) -> _Split:
         unspecialised(k),
         unspecialised(call.key.shape[1]),
         2048,
-        num_warps=16,
+        **dependent_launch(call.device),
+        num_warps=32 if outer * inner <= 2 * gpu_of(call.device).multiprocessors else 8,
     )
-    hopper_mla.attend[split.grid](
+    launch(
+        hopper_mla.attend,
+        split.grid,
         *((x, x.stride()) for x in (call.query, call.query_rope)),
         *cache,
         slots,
@@ -168,13 +203,15 @@ def _on_hopper(call: SparseCall) -> _Split:
         call.sinks,
         call.out,
         call.lse,
+        call.max_logits,
         *split.partials,
         call.scale,
         inner,
         k,
         split.span,
         heads,
-        *(0 if x is None else x.stride(1) for x in cache),
+        tuple(0 if x is None else x.stride(1) for x in cache),
+        launch_pdl=True,
         num_warps=8,
     )
     return split

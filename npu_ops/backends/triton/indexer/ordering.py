@@ -1,44 +1,33 @@
-"""Top-k's keys, and their order: runs are sorted, and searching each gives a key's rank."""
+"""Sorts top-k's winners. Runs are sorted, and searching each run gives a winner's place."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
-from npu_ops.backends.triton.numbers import bits_of, from_bits
-from npu_ops.backends.triton.views import Value, ceil_div, padded, restored, unspecialised
+from npu_ops.backends.triton.indexer.ranks import INT32_MAX, score_of
+from npu_ops.backends.triton.launch_cache import launch
+from npu_ops.backends.triton.runtime import gpu_of
+from npu_ops.backends.triton.views import Value, ceil_div, padded
 
 NO_KEY = tl.constexpr(-(1 << 63))
-_RUN, _PLACED_AT_ONCE, _RUNS_AT_ONCE = 512, 128, 6
-_NAN_RANK = tl.constexpr(-0x7FFFFFFF)
-_LAST = tl.constexpr(0x7FFFFFFF)
+_SHORT_RUN, _LONG_RUN = 512, 2048
+_PLACED_AT_ONCE, _RUNS_AT_ONCE = tl.constexpr(128), tl.constexpr(4)
+_COUNTED_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
-def key_of(scores: Value, positions: Value) -> Value:
-    """The larger key is the better score, or else the earlier position. NaN is the worst score."""
-    bits = bits_of(scores)
-    rank = tl.where(scores == scores, tl.where(bits < 0, -(bits & _LAST), bits), _NAN_RANK)
-    return rank.to(tl.int64) << 32 | (positions ^ _LAST).to(tl.uint32).to(tl.int64)
+def key_of(ranks: Value, positions: Value) -> Value:
+    """The larger sort key is the better score, or else the earlier position, so none tie."""
+    return ranks.to(tl.int64) << 32 | (positions ^ INT32_MAX).to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
-def unkeyed(keys: Value) -> Value:
-    """Return their scores and positions. NO_KEY has a score of NaN."""
-    rank = tl.maximum((keys >> 32).to(tl.int32), _NAN_RANK)
-    return from_bits(tl.where(rank < 0, -rank | ~_LAST, rank)), keys.to(tl.int32) ^ _LAST
-
-
-@triton.jit
-def paired(scores: Value, positions: Value) -> Value:
-    """A candidate. Making its key waits until the others are dropped."""
-    return bits_of(scores).to(tl.int64) << 32 | positions.to(tl.uint32).to(tl.int64)
-
-
-@triton.jit
-def _halves_swapped(keys: Value) -> Value:
-    return keys << 32 | (keys >> 32).to(tl.uint32).to(tl.int64)
+def _write(keys: Value, indices: Value, kept: Value, places: Value, mask: Value) -> None:
+    tl.store(indices + places, tl.where(keys == NO_KEY, -1, keys.to(tl.int32) ^ INT32_MAX), mask)
+    if kept is not None:
+        scores = tl.where(keys == NO_KEY, -float("inf"), score_of((keys >> 32).to(tl.int32)))
+        tl.store(kept + places, scores, mask)
 
 
 @triton.jit
@@ -53,125 +42,101 @@ def _exchanged(keys: Value, RUN: tl.constexpr, SPAN: tl.constexpr, GAP: tl.const
 
 @triton.jit
 def _sort_runs(
-    candidates: Value,
-    counts: Value,
-    most: Value,
-    ROOM: tl.constexpr,
+    keys: Value,
+    indices: Value,
+    kept: Value,
+    K: tl.constexpr,
     LOG_RUN: tl.constexpr,
-    PAIRED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row, first = tl.program_id(0), tl.program_id(1) << LOG_RUN
-    count = tl.minimum(tl.load(counts + row), restored(most))
-    if first < count:
-        places = first + tl.arange(0, 1 << LOG_RUN)
-        addresses = candidates + row.to(tl.int64) * ROOM + places
-        keys = tl.load(addresses, places < count)
-        if PAIRED:
-            keys = key_of(from_bits((keys >> 32).to(tl.int32)), keys.to(tl.int32))
-        keys = tl.where(places < count, keys, NO_KEY)
-        for level in tl.static_range(1, LOG_RUN + 1):
-            for step in tl.static_range(level):
-                keys = _exchanged(keys, 1 << LOG_RUN, 1 << level, 1 << (level - 1 - step))
-        tl.store(addresses, keys)
+    columns = (tl.program_id(1) << LOG_RUN) + tl.arange(0, 1 << LOG_RUN)
+    places = tl.program_id(0).to(tl.int64) * K + columns
+    run = tl.load(keys + places, columns < K, NO_KEY)
+    for level in tl.static_range(1, LOG_RUN + 1):
+        for step in tl.static_range(level):
+            run = _exchanged(run, 1 << LOG_RUN, 1 << level, 1 << (level - 1 - step))
+    if K <= 1 << LOG_RUN:
+        _write(run, indices, kept, places, columns < K)
+    else:
+        tl.store(keys + places, run, columns < K)
 
 
 @triton.jit
-def _beaten_by(
-    keys: Value, runs: Value, count: Value, LOG_RUN: tl.constexpr, RUNS: tl.constexpr
-) -> Value:
+def _beaten_by(own: Value, runs: Value, count: Value, LOG_RUN: tl.constexpr) -> Value:
     """Count the larger keys in some runs. The searches take turns, so that their loads overlap."""
-    starts, ends = (), ()
-    for i in tl.static_range(RUNS):
-        starts += (runs + tl.where(i << LOG_RUN < count, i << LOG_RUN, 0),)
-        ends += (tl.zeros(keys.shape, tl.uint32),)
+    ends = ()
+    for i in tl.static_range(_RUNS_AT_ONCE):
+        ends += (tl.full(own.shape, i << LOG_RUN, tl.int32),)
     for step in tl.static_range(LOG_RUN + 1):  # the last step looks at one key more
         gap, probes, moved = max(1, (1 << LOG_RUN) >> step + 1), (), ()
-        for i in tl.static_range(RUNS):
-            probes += (tl.load(starts[i] + ends[i] + (gap - 1)),)
-        for i in tl.static_range(RUNS):
-            moved += (tl.where(probes[i] > keys, ends[i] + gap, ends[i]),)
+        for i in tl.static_range(_RUNS_AT_ONCE):
+            probes += (tl.load(runs + ends[i] + (gap - 1), ends[i] + gap <= count, NO_KEY),)
+        for i in tl.static_range(_RUNS_AT_ONCE):
+            moved += (tl.where(probes[i] > own, ends[i] + gap, ends[i]),)
         ends = moved
-    beaten = tl.zeros(keys.shape, tl.int32)
-    for i in tl.static_range(RUNS):
-        beaten += tl.where(i << LOG_RUN < count, ends[i].to(tl.int32), 0)
+    beaten = tl.zeros(own.shape, tl.int32)
+    for i in tl.static_range(_RUNS_AT_ONCE):
+        beaten += ends[i] - (i << LOG_RUN)
     return beaten
 
 
 @triton.jit
-def _place(
-    candidates: Value,
-    counts: Value,
-    most: Value,
+def _merge_runs(
+    keys: Value,
     indices: Value,
     kept: Value,
-    again: Value,
     K: tl.constexpr,
-    ROOM: tl.constexpr,
-    AGAIN_ROOM: tl.constexpr,
     LOG_RUN: tl.constexpr,
-    SWAPPED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    RUNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Write the best K in order. With `again`, write them there, as keys that sort by position."""
     wait_for_previous_kernel(PDL)
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    count, places = tl.minimum(tl.load(counts + row), restored(most)), first + tl.arange(0, BLOCK)
-    if again is None:
-        tl.store(indices + row * K + places, -1, (places >= count) & (places < K))
-        if kept is not None:
-            tl.store(kept + row * K + places, -float("inf"), (places >= count) & (places < K))
-    if first < count:
-        candidates += row * ROOM
-        keys = tl.load(candidates + places, places < count, NO_KEY)
-        ranks = tl.zeros([BLOCK], tl.int32)
-        for first_run in range(0, count, RUNS << LOG_RUN):
-            ranks += _beaten_by(keys, candidates + first_run, count - first_run, LOG_RUN, RUNS)
-        wanted = (places < count) & (ranks < K)
-        if SWAPPED or again is not None:
-            keys = _halves_swapped(keys)
-        if again is not None:
-            tl.store(again + row * AGAIN_ROOM + ranks, keys, wanted)
-        else:
-            scores, positions = unkeyed(keys)
-            tl.store(indices + row * K + ranks, positions, wanted)
-            if kept is not None:
-                tl.store(kept + row * K + ranks, scores, wanted)
+    first = tl.program_id(0).to(tl.int64) * K
+    columns = tl.program_id(1) * _PLACED_AT_ONCE + tl.arange(0, _PLACED_AT_ONCE)
+    own = tl.load(keys + first + columns, columns < K, NO_KEY)
+    beaten = tl.zeros([_PLACED_AT_ONCE], tl.int32)
+    for done in range(0, K, _RUNS_AT_ONCE << LOG_RUN):
+        beaten += _beaten_by(own, keys + first + done, K - done, LOG_RUN)
+    # Padding comes last in the row already.
+    _write(own, indices, kept, first + tl.where(own == NO_KEY, columns, beaten), columns < K)
 
 
-def write_best(
-    candidates: Tensor, counts: Tensor, indices: Tensor, kept: Tensor | None, sorted: bool
+@triton.jit
+def _place_by_counting(
+    keys: Value,
+    indices: Value,
+    kept: Value,
+    K: tl.constexpr,
+    LANES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """`candidates` is [rows, a power of two], and is overwritten."""
-    rows, k = indices.shape
+    """Compares every pair. For a row or two, that is quicker than the two launches of a sort."""
+    wait_for_previous_kernel(PDL)
+    first, lanes = tl.program_id(0).to(tl.int64) * K, tl.arange(0, LANES)
+    columns = tl.program_id(1) * _COUNTED_AT_ONCE + tl.arange(0, _COUNTED_AT_ONCE)
+    own, others = (
+        tl.load(keys + first + columns, columns < K, NO_KEY),
+        tl.load(keys + first + lanes, lanes < K, NO_KEY),
+    )
+    beaten = tl.sum((others[None, :] > own[:, None]).to(tl.int32), 1)
+    _write(own, indices, kept, first + tl.where(own == NO_KEY, columns, beaten), columns < K)
 
-    def order(keys: Tensor, most: int, again: Tensor | None, swapped: bool) -> None:
-        room = keys.shape[1]
-        run = min(_RUN, padded(2 * k, 16), room)
-        log_run, shared = run.bit_length() - 1, (keys, counts, unspecialised(most))
-        _sort_runs[rows, room // run](
-            *shared, room, log_run, not swapped, **dependent_launch(keys.device), num_warps=8
-        )
-        _place[rows, ceil_div(room, _PLACED_AT_ONCE)](
-            *shared,
-            indices,
-            kept,
-            again,
-            k,
-            room,
-            padded(k, 16),
-            log_run,
-            swapped,
-            _PLACED_AT_ONCE,
-            _RUNS_AT_ONCE,
-            **dependent_launch(keys.device),
-            num_warps=4,
-        )
 
-    again = None if sorted else indices.new_empty(rows, padded(k, 16), dtype=torch.int64)
-    order(candidates, candidates.shape[1], again, False)
-    if again is not None:
-        order(again, k, None, True)
+def write_sorted(keys: Tensor, indices: Tensor, kept: Tensor | None) -> None:
+    """`keys` is [rows, k], and is overwritten."""
+    (rows, k), options = keys.shape, dependent_launch(keys.device)
+    grid, multiprocessors = (
+        (rows, ceil_div(k, _COUNTED_AT_ONCE.value)),
+        gpu_of(keys.device).multiprocessors,
+    )
+    if rows * grid[1] <= 2 * multiprocessors:
+        return launch(
+            _place_by_counting, grid, keys, indices, kept, k, padded(k), num_warps=8, **options
+        )
+    # Short runs spread a few rows over more of the GPU, at the cost of the merge.
+    few_rows = 2 * rows <= multiprocessors
+    run = min(_SHORT_RUN if few_rows else _LONG_RUN, padded(k, 16))
+    arguments = keys, indices, kept, k, run.bit_length() - 1
+    launch(_sort_runs, (rows, ceil_div(k, run)), *arguments, num_warps=8, **options)
+    if k > run:
+        launch(_merge_runs, (rows, ceil_div(k, _PLACED_AT_ONCE.value)), *arguments, **options)

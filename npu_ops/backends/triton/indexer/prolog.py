@@ -9,6 +9,7 @@ from npu_ops._core.constraints import Sizes, unsupported
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.triton import views
 from npu_ops.backends.triton.kv_cache import find_slot
+from npu_ops.backends.triton.launch_cache import launch
 from npu_ops.backends.triton.numbers import deepseek_codes, divided, load_float, store_float
 from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, unspecialised
 from npu_ops.ops.indexer.calls import PROLOG_OPTIONS, PrologCall
@@ -142,7 +143,9 @@ def run(call: PrologCall) -> None:
     sizes = width, lanes, lanes.bit_length() - 1, (width - 2 * pairs) * call.rope_last, pairs
     form = _Form(*map(tl.constexpr, (*sizes, call.interleaved, call.hadamard, call.power_of_two)))
     at_once = max(1, min(padded(heads), _TILE // lanes))
-    _prolog[tokens, 1 + ceil_div(heads, at_once)](
+    launch(
+        _prolog,
+        (tokens, 1 + ceil_div(heads, at_once)),
         views.bulk_view(call.query[None]),
         *map(
             views.small_view,

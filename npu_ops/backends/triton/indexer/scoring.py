@@ -1,4 +1,6 @@
-"""The indexer's scores. A program takes a span of one row's keys, a tile at a time."""
+"""The indexer's scores, in portable Triton or by the Hopper kernel, followed by selection."""
+
+import importlib
 
 import torch
 import triton
@@ -9,104 +11,65 @@ from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.backends.interface import kernel, upcast_fp8
 from npu_ops.backends.triton import views
 from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
-from npu_ops.backends.triton.indexer import topk
-from npu_ops.backends.triton.indexer.topk import ABSENT_BITS
-from npu_ops.backends.triton.numbers import NAN_BITS, bits_of, dot, from_bits, load_float
-from npu_ops.backends.triton.rows import Batch, batch_of, find_keys, find_row
-from npu_ops.backends.triton.runtime import gpu_of
-from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
+from npu_ops.backends.triton.indexer import groups, topk
+from npu_ops.backends.triton.indexer.groups import SHORTEST_SPAN, Form, Operands
+from npu_ops.backends.triton.launch_cache import launch, scratch
+from npu_ops.backends.triton.numbers import dot, load_float
+from npu_ops.backends.triton.rows import Batch, batch_of, find_keys
+from npu_ops.backends.triton.runtime import gpu_of, has_gluon
+from npu_ops.backends.triton.views import Value, at, ceil_div, padded, restored, unspecialised
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
-_LONGEST_SPAN = 1024  # keys; short enough that ragged requests balance
-_SHORTEST_SPAN = tl.constexpr(2)  # tiles
 _MOST_SPANS = 65535  # a grid's second axis
 
 
 @triton.jit
 def _score(
     batch: Batch,
-    query: View,
-    key: View,
-    weights: View,
-    query_scale: View | None,
-    key_scale: View | None,
+    given: Operands,
+    form: Form,
     scores: Value,
     ranges: Value,
     first_row: Value,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
-    ASCEND_ROUNDING: tl.constexpr,
+    rows: Value,
     PDL: tl.constexpr,
 ) -> None:
-    """With `ranges`, leaves each row's there for selection, and writes no score outside it."""
     wait_for_previous_kernel(PDL)
-    row, capacity = tl.program_id(0), restored(batch.keys.capacity)
-    outer, inner, request, start, end, first_key = find_row(batch, restored(first_row) + row)
-    scores += row.to(tl.int64) * capacity
-    part, parts, lanes = tl.program_id(1), tl.num_programs(1), tl.arange(0, TILE)
-    span = tl.maximum(tl.cdiv(tl.cdiv(end, TILE) - start // TILE, parts), _SHORTEST_SPAN) * TILE
-    first_tile = start // TILE * TILE + part * span
-    stop = tl.minimum(first_tile + span, end)
-    if ranges is None:
-        hidden = capacity - (end - start)
-        for first in range(part * TILE, hidden, parts * TILE):
-            some = first + lanes
-            tl.store(
-                scores + tl.where(some < start, some, some + (end - start)),
-                -float("inf"),
-                some < hidden,
-            )
-    elif part == 0:
-        tl.store(ranges + 2 * row, start)
-        tl.store(ranges + 2 * row + 1, end)
-    if first_tile >= stop:
-        return
-
-    heads, channels = tl.arange(0, PADDED_HEADS), tl.arange(0, PADDED_WIDTH)[None, :]
-    in_query = (heads < HEADS)[:, None] & (channels < WIDTH)
-    query_tile = tl.load(at(query, outer, inner, heads[:, None], channels), in_query, other=0.0)
-    factors = load_float(at(weights, outer, inner, heads), heads < HEADS)
-    if query_scale is not None:
-        factors *= load_float(at(query_scale, outer, inner, heads), heads < HEADS)
-    if ASCEND_ROUNDING:
-        factors = factors.to(tl.float16).to(tl.float32) * 2048
-
-    for first in range(first_tile, stop, TILE):
-        positions = first + lanes
-        seen = (positions >= start) & (positions < end)
-        if batch.keys.page_size % TILE == 0:  # the tile lies together
-            page, slot, paged = find_keys(batch.keys, request, first_key, first, True)
-            page = page + 0 * lanes
-            slot = slot + lanes
-            present = seen & (lanes < tl.where(paged, TILE, 0))
-        else:
-            page, slot, present = find_keys(batch.keys, request, first_key, positions, seen)
-        address = at(key, page[:, None], slot[:, None], 0, channels)
-        keys = tl.load(address, present[:, None] & (channels < WIDTH), other=0.0)
-        if key_scale is not None:
-            scales = load_float(at(key_scale, page, slot), present)
-        dots = dot(keys, tl.trans(query_tile))
-        if dots.dtype == tl.int32:
-            active = tl.maximum(dots, 0).to(tl.float32)
-        else:
-            active = tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL)
-            active = tl.where(heads[None, :] < HEADS, active, 0.0)
-        if ASCEND_ROUNDING:
-            active = (active * (1 / 2048)).to(tl.float16).to(tl.float32)
-        score = tl.sum(active * factors[None, :], 1)
-        if key_scale is not None:
-            score *= scales
-        score = tl.where(score == 0, 0.0, score)
-        if ranges is None:
-            score = tl.where(present, score, -float("inf"))
-        else:
-            score = from_bits(
-                tl.where(present, tl.where(score == score, bits_of(score), NAN_BITS), ABSENT_BITS)
-            )
-        tl.store(scores + positions, score, seen)
+    place, count, bounds, keys = groups.plan(
+        batch, form, scores, ranges, first_row, rows, tl.arange(0, 128)
+    )
+    outer, inner, request, first_key, scores = place
+    start, first_tile, stop = keys
+    if first_tile < stop:
+        columns, lanes = tl.arange(0, form.tokens * form.padded_heads), tl.arange(0, form.tile)
+        channels, tokens = (
+            tl.arange(0, form.padded_width)[None, :],
+            tl.arange(0, form.tokens)[None, :],
+        )
+        queries = groups.load_queries(given, form, outer, inner, count, columns[:, None], channels)
+        factors = groups.load_factors(given, form, outer, inner, count, columns)
+        starts, ends = groups.bounds_of(bounds, tokens)
+        addresses = scores + tokens * restored(batch.keys.capacity).to(tl.int64)
+        for first in range(first_tile, stop, form.tile):
+            positions = first + lanes
+            seen = (positions >= start) & (positions < stop)
+            if batch.keys.page_size % form.tile == 0:  # the tile lies together
+                page, slot, paged = find_keys(batch.keys, request, first_key, first, True)
+                page, slot = page + 0 * lanes, slot + lanes
+                present = seen & (lanes < tl.where(paged, form.tile, 0))
+            else:
+                page, slot, present = find_keys(batch.keys, request, first_key, positions, seen)
+            address = at(given.key, page[:, None], slot[:, None], 0, channels)
+            tile = tl.load(address, present[:, None] & (channels < form.width), other=0.0)
+            if given.key_scale is not None:
+                scales = load_float(at(given.key_scale, page, slot), present)
+            dots = dot(tile, tl.trans(queries), None, given.rounding == "fast")
+            results = groups.head_sums(given, form, dots, factors, columns)
+            if given.key_scale is not None:
+                results *= scales[:, None]
+            results = groups.as_stored(results, present[:, None], ranges is not None)
+            own = (positions[:, None] >= starts) & (positions[:, None] < ends)
+            tl.store(addresses + positions[:, None], results, own)
 
 
 def _unsupported_reason(call: IndexerCall) -> str | None:
@@ -125,59 +88,100 @@ def _unsupported_reason(call: IndexerCall) -> str | None:
     unsupported_reason=_unsupported_reason,
 )
 def run(call: IndexerCall) -> None:
-    inputs, batch = call.inputs, call.inputs.batch
-    rows, capacity = batch.queries.outer * batch.queries.inner, batch.keys.capacity
     if call.has_no_work:
-        call.select_nothing()
-        return
-    inputs = inputs._replace(
-        weights=upcast_fp8(inputs.weights),
-        query_scale=upcast_fp8(inputs.query_scale),
-        key_scale=upcast_fp8(inputs.key_scale),
+        return call.select_nothing()
+    inputs, batch, device = call.inputs, call.inputs.batch, call.device
+    tokens, capacity = batch.queries.inner, batch.keys.capacity
+    rows, form = batch.queries.outer * tokens, _form_for(inputs)
+    factors = map(upcast_fp8, (inputs.weights, inputs.query_scale, inputs.key_scale))
+    given = Operands(
+        views.bulk_view(inputs.query),
+        views.bulk_view(inputs.key),
+        *map(views.small_view, factors),
+        tl.constexpr(inputs.rounding),
     )
     if call.indices is None:
         assert call.scores is not None
-        _launch(inputs, 0, call.scores.view(rows, capacity), None)
-        return
-    k = call.indices.shape[-1]
-    indices = call.indices.view(rows, k)
-    kept = None if call.scores is None else call.scores.view(rows, k)
-    for wave in topk.waves(rows, k, 4 * capacity):
-        count = wave.stop - wave.start
-        scores = indices.new_empty(count, capacity, dtype=torch.float32)
-        ranges = indices.new_empty(count, 2)
-        _launch(inputs, wave.start, scores, ranges)
-        topk.select(
-            scores, None, ranges, indices[wave], None if kept is None else kept[wave], call.sorted
+        return _launch(inputs, given, form, 0, call.scores.view(rows, capacity), None)
+    k, group = call.indices.shape[-1], form.tokens.value
+    selector = topk.new_selector(rows, capacity, k, call.sorted, device, 4 * capacity, group)
+    wave = selector.rows_a_wave
+    scores, ranges = (
+        scratch((wave, capacity), torch.float32, device),
+        scratch((wave, 2), torch.int32, device),
+    )
+    indices, kept = (x if x is None else x.view(rows, k) for x in (call.indices, call.scores))
+    first = 0
+    while first < rows:
+        count = min(wave // tokens * tokens, rows - first) or min(wave, tokens - first % tokens)
+        _launch(inputs, given, form, first, scores[:count], ranges)
+        own = slice(first, first + count)
+        selector.select(
+            scores[:count], None, ranges, indices[own], None if kept is None else kept[own]
         )
+        first += count
 
 
-def _launch(inputs: IndexerInputs, first_row: int, scores: Tensor, ranges: Tensor | None) -> None:
-    (rows, capacity), (_, _, heads, width) = scores.shape, inputs.query.shape
-    padded_width = padded(width, 32)
-    tile = min(64, 16384 // (padded_width * inputs.key.itemsize))
-    filling = 4 * gpu_of(scores.device).multiprocessors // rows
-    spans = max(
-        min(filling, ceil_div(capacity, _SHORTEST_SPAN.value * tile)),
-        ceil_div(capacity, _LONGEST_SPAN),
+def _in_whole_words(halves: Tensor, packed: bool) -> bool:
+    return not packed and halves.data_ptr() % 4 == halves.shape[1] % 2 == halves.stride(0) % 2 == 0
+
+
+def _suits_hopper(inputs: IndexerInputs) -> bool:
+    key, scales, keys = inputs.key, inputs.key_scale, inputs.batch.keys
+    return (
+        has_gluon(gpu_of(key.device))
+        and (key.itemsize, key.shape[3], key.stride(1), key.stride(3)) == (1, 128, 128, 1)
+        and key.data_ptr() % 16 == key.stride(0) % 16 == 0
+        and (keys.table is None or keys.inner % 64 == 0)
+        and scales is not None
+        and scales.itemsize in (2, 4)
+        and (scales.itemsize == 4 or _in_whole_words(scales, keys.packed))
+        and scales.stride(1) == 1
     )
-    _score[rows, min(spans, _MOST_SPANS)](
-        batch_of(inputs.batch),
-        views.bulk_view(inputs.query),
-        views.bulk_view(inputs.key),
-        views.small_view(inputs.weights),
-        views.small_view(inputs.query_scale),
-        views.small_view(inputs.key_scale),
-        scores,
-        ranges,
-        unspecialised(first_row),
-        heads,
-        width,
-        padded(heads, 16),
-        padded_width,
-        tile,
-        inputs.ascend_rounding,
-        **dependent_launch(scores.device),
-        num_warps=4,
-        num_stages=5 if inputs.key.itemsize == 1 else 3,
-    )
+
+
+def _form_for(inputs: IndexerInputs) -> Form:
+    (outer, inner, heads, width), size = inputs.query.shape, inputs.query.itemsize
+    padded_heads, padded_width = padded(heads, 16), padded(width, 32)
+    typical = min(4, padded(ceil_div(outer * inner, inputs.batch.requests)))
+    # A product's columns are limited by registers, and the queries by shared memory.
+    columns = 128 if size < 4 and padded_width <= 128 else 0
+    tokens = max(1, min(columns // padded_heads, typical))
+    tile = min(64, 16384 // (padded_width * size))
+    sizes = heads, width, padded_heads, padded_width, tile, tokens
+    return Form(*map(tl.constexpr, sizes))
+
+
+def _spans(inputs: IndexerInputs, form: Form, groups: int, capacity: int) -> int:
+    """Fill the GPU a whole number of times, in spans short enough that ragged requests balance."""
+    resident = 5 if form.tokens.value * form.padded_heads.value <= 64 else 3  # by their registers
+    widens = inputs.key.dtype != torch.int8 and inputs.rounding != "fast"
+    at_once = (resident - widens) * gpu_of(inputs.key.device).multiprocessors
+    longest = 4096 if groups < at_once // 2 else 8192
+    waves = ceil_div(groups * ceil_div(capacity, longest), at_once)
+    shortest = form.tile.value * (8 if widens else SHORTEST_SPAN.value)
+    return min(waves * at_once // groups, ceil_div(capacity, shortest), _MOST_SPANS)
+
+
+def _launch(
+    inputs: IndexerInputs,
+    given: Operands,
+    form: Form,
+    first_row: int,
+    scores: Tensor,
+    ranges: Tensor | None,
+) -> None:
+    (rows, capacity), group = scores.shape, form.tokens.value
+    tokens = min(rows, inputs.batch.queries.inner)
+    count = rows // tokens * ceil_div(tokens, group)
+    spans = _spans(inputs, form, count, capacity)
+    if inputs.batch.queries.packed and group > 1:
+        count += inputs.batch.requests + 1
+    grid, wave = (count, spans), (unspecialised(first_row), unspecialised(rows))
+    arguments = batch_of(inputs.batch), given, form, scores, ranges, *wave
+    if _suits_hopper(inputs):
+        hopper = importlib.import_module(f"{__package__}._hopper")
+        launch(hopper.score, grid, *arguments, launch_pdl=True, num_warps=4)
+    else:
+        stages = 5 if inputs.key.itemsize == 1 else 3
+        launch(_score, grid, *arguments, **dependent_launch(scores.device), num_stages=stages)

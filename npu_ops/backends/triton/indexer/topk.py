@@ -1,12 +1,11 @@
-"""Exact top-k. A score and its position form one 64-bit *key*, so no two keys of a row tie.
+"""Exact top-k, with one program for each row.
 
-1. `_bound`: each of P programs finds a key that k / P of its own share reach.
-2. `_collect`: the keys that reach the least of those bounds, at least k, become candidates.
-3. `_repair`: in the rare row with too many, one program searches for a higher bound.
-4. `ordering.write_best` sorts the candidates.
+A long row is first cut down to a list of candidates, by several programs if there are few rows. A
+search then finds the k-th best rank among them, and the winners are written by rising
+position. If the sample misled, the list is made again or the whole row is searched, so the data
+affects only the time.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,191 +18,248 @@ from npu_ops.backends.interface import kernel
 from npu_ops.backends.triton import views
 from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import ordering
-from npu_ops.backends.triton.indexer.ordering import NO_KEY, key_of, paired, unkeyed
-from npu_ops.backends.triton.numbers import bits_of, load_float
+from npu_ops.backends.triton.indexer.candidates import SAMPLE, UNTESTED, collect, samples_to_pass
+from npu_ops.backends.triton.indexer.ordering import NO_KEY, key_of
+from npu_ops.backends.triton.indexer.ranks import Rows, find_scores, score_of
+from npu_ops.backends.triton.indexer.threshold import RUN, find_threshold, load_block, reaches
+from npu_ops.backends.triton.launch_cache import launch, scratch
 from npu_ops.backends.triton.runtime import gpu_of
-from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
+from npu_ops.backends.triton.views import Value, ceil_div, padded, restored, unspecialised
 from npu_ops.ops.indexer.calls import TopkCall
 
-ABSENT_BITS = tl.constexpr(-1)  # the NaN that the indexer gives a key on no page
 _MOST_K = 1 << 15  # ordering takes time in the square of k / its run
 _WAVE_BYTES = 256 << 20
-_SHARE, _COLUMNS = 128, 512  # a share bounds at most 128 keys, by the best of 512 columns
-_CHUNK, _DEPTH = 2048, 16  # keys that a program collects from, and that a thread does
-_SEGMENT = tl.constexpr(32)  # shares interleave this finely, so that each is like the whole row
-
-
-class _Rows(NamedTuple):
-    scores: Value
-    row_stride: int
-    item_stride: int
-    size: int
-    lengths: View | None
-    ranges: Value  # the indexer's, which also marks absent keys
+_LONGEST_UNFILTERED = 8192  # a program holds such a row in its registers
+_LEAST_PARTS, _MOST_PARTS, _LEAST_PART = 4, 16, 8192
+_JOINED_AT_ONCE = tl.constexpr(8192)
+_CANDIDATES_HELD = 4096
+_ATTEMPTS = tl.constexpr(3)
 
 
 @triton.jit
-def _range(rows: _Rows, row: Value) -> Value:
-    start, end = tl.cast(0, tl.int32), restored(rows.size)
-    if rows.ranges is not None:
-        start, end = tl.load(rows.ranges + 2 * row), tl.load(rows.ranges + 2 * row + 1)
-    elif rows.lengths is not None:
-        end = tl.minimum(tl.maximum(tl.load(at(rows.lengths, row)), 0), end).to(tl.int32)
-    return start, end
+def _is_long(size: Value, k: Value) -> Value:
+    return (size > SAMPLE) & (size > 3 * k)
 
 
 @triton.jit
-def _scores(rows: _Rows, row: Value, positions: Value, end: Value) -> Value:
-    first = rows.scores + row.to(tl.int64) * restored(rows.row_stride)
-    return load_float(first + positions.to(tl.int64) * rows.item_stride, positions < end)
-
-
-@triton.jit
-def _present(rows: _Rows, scores: Value, positions: Value, end: Value) -> Value:
-    present = positions < end
-    if rows.ranges is not None:
-        present &= bits_of(scores) != ABSENT_BITS
-    return present
-
-
-@triton.jit
-def _keys(rows: _Rows, scores: Value, positions: Value, end: Value) -> Value:
-    return tl.where(_present(rows, scores, positions, end), key_of(scores, positions), NO_KEY)
-
-
-@triton.jit
-def _between(low: Value, high: Value) -> Value:
-    return (low >> 1) + (high >> 1) + ((low | high) & 1)
-
-
-@triton.jit
-def _bound(
-    rows: _Rows,
-    bounds: Value,
-    counts: Value,
-    wanted: Value,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_previous_kernel(PDL)
-    row, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    start, end = _range(rows, row)
-    columns, stride = tl.arange(0, COLUMNS), COLUMNS * shares
-    positions = start + (columns // _SEGMENT * shares + share) * _SEGMENT + columns % _SEGMENT
-    scores, found = tl.full([COLUMNS], float("nan"), tl.float32), positions
-    for _first in range(start, end, DEPTH * stride):
-        loaded = ()
-        for i in tl.static_range(DEPTH):
-            loaded += (_scores(rows, row, positions + i * stride, end),)
-        for i in tl.static_range(DEPTH):
-            better = ((loaded[i] > scores) | (scores != scores)) & (positions < end)
-            scores, found = tl.where(better, loaded[i], scores), tl.where(better, positions, found)
-            positions += stride
-    best = _keys(rows, scores, found, end)
-
-    # At least `wanted` of the columns' best reach `low`, and fewer than that pass `high`.
-    reach, high = tl.sum((best > NO_KEY).to(tl.int32)), tl.max(best)
-    low = tl.where(reach < restored(wanted), NO_KEY, tl.min(tl.where(best > NO_KEY, best, high)))
-    while (low < high) & (reach > restored(wanted) + 1):
-        middle = _between(low, high)
-        count = tl.sum((best >= middle).to(tl.int32))
-        enough = count >= restored(wanted)
-        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-        reach = tl.where(enough, count, reach)
-    tl.store(bounds + row * shares + share, low)
-    tl.store(counts + row, 0, share == 0)
-
-
-@triton.jit
-def _least_bound(bounds: Value, row: Value, shares: Value, MOST: tl.constexpr) -> Value:
-    return tl.min(tl.load(bounds + row * shares + tl.minimum(tl.arange(0, MOST), shares - 1)))
-
-
-@triton.jit
-def _places(taken: Value, DEPTH: tl.constexpr) -> Value:
-    """Number the taken keys from 0, a thread's own first, and return their count too."""
-    ones = tl.reshape(taken.to(tl.int32), [DEPTH, taken.shape[0] // DEPTH])
-    counts = tl.sum(ones, 0)
-    places = tl.cumsum(ones, 0) + (tl.cumsum(counts, 0) - counts - 1)[None, :]
-    return tl.reshape(places, taken.shape), tl.sum(counts)
-
-
-@triton.jit
-def _collect(
-    rows: _Rows,
-    bounds: Value,
-    shares: Value,
-    candidates: Value,
-    counts: Value,
-    chunks: Value,
-    ROOM: tl.constexpr,
-    MOST_SHARES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    DEPTH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_previous_kernel(PDL)
-    row, chunk = tl.program_id(0) // restored(chunks), tl.program_id(0) % restored(chunks)
-    start, end = _range(rows, row)
-    first = start + chunk * CHUNK
-    if first < end:
-        positions = first + tl.arange(0, CHUNK)
-        scores = _scores(rows, row, positions, end)
-        floor, last = unkeyed(_least_bound(bounds, row, restored(shares), MOST_SHARES))
-        # Floats compare faster than keys. NaN on either side passes, which only adds candidates.
-        worse = (scores < floor) | ((scores == floor) & (positions > last))
-        taken = ~worse & _present(rows, scores, positions, end)
-        places, count = _places(taken, DEPTH)
-        places += tl.atomic_add(counts + row, count, sem="relaxed")
-        tl.store(
-            candidates + row.to(tl.int64) * ROOM + places,
-            paired(scores, positions),
-            taken & (places < ROOM),
-        )
-
-
-@triton.jit
-def _repair(
-    rows: _Rows,
+def _collect_parts(
+    rows: Rows,
     candidates: Value,
     counts: Value,
     k: Value,
-    ROOM: tl.constexpr,
-    CHUNK: tl.constexpr,
+    room: Value,
+    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row = tl.program_id(0)
-    reach = tl.load(counts + row)
-    if reach > ROOM:
-        start, end = _range(rows, row)
-        low, high = tl.full([], NO_KEY + 1, tl.int64), tl.full([], ~NO_KEY, tl.int64)
-        while (low < high) & (reach > ROOM):
-            middle, hits = _between(low, high), tl.zeros([CHUNK], tl.int32)
-            for first in range(start, end, CHUNK):
-                positions = first + tl.arange(0, CHUNK)
-                hits += (
-                    _keys(rows, _scores(rows, row, positions, end), positions, end) >= middle
-                ).to(tl.int32)
-            count = tl.sum(hits)
-            enough = count >= restored(k)
-            low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-            reach = tl.where(enough, count, reach)
-        found = 0
-        for first in range(start, end, CHUNK):
-            positions = first + tl.arange(0, CHUNK)
-            scores = _scores(rows, row, positions, end)
-            taken = _keys(rows, scores, positions, end) >= low
-            places, count = _places(taken, 8)
-            places += found
-            tl.store(
-                candidates + row.to(tl.int64) * ROOM + places,
-                paired(scores, positions),
-                taken & (places < ROOM),
-            )
-            found += count
-        tl.store(counts + row, found)
+    row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    address, start, end = find_scores(rows, row)
+    if _is_long(end - start, restored(k)):
+        own = candidates + (row.to(tl.int64) * (parts + 1) + part + 1) * restored(room)
+        wanted = samples_to_pass(restored(k), end - start)
+        found = collect(
+            rows, (address, start, end), wanted, own, restored(room), part, parts, THREADS
+        )
+        tl.store(counts + row * parts + part, found)
+
+
+@triton.jit
+def _join_parts(candidates: Value, counts: Value, room: Value, PARTS: tl.constexpr) -> Value:
+    """Copy the parts' lists into the one before them, and return their total length."""
+    parts, lanes = tl.arange(0, PARTS)[:, None], tl.arange(0, _JOINED_AT_ONCE // PARTS)[None, :]
+    sizes = tl.load(counts + parts)
+    offsets = tl.cumsum(sizes, 0) - sizes
+    for first in range(0, tl.minimum(tl.max(sizes), room), lanes.shape[1]):
+        entries = first + lanes
+        fits = (entries < sizes) & (offsets + entries < room)
+        positions = tl.load(candidates + (parts + 1) * room + entries, fits)
+        tl.store(candidates + offsets + entries, positions, fits)
+    return tl.sum(sizes)
+
+
+@triton.jit
+def _list_candidates(
+    rows: Rows,
+    span: Value,
+    candidates: Value,
+    counts: Value,
+    k: Value,
+    room: Value,
+    PARTS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> Value:
+    """Return the entries to select from, as `load_block` takes them."""
+    address, start, end = span
+    is_long, wanted = _is_long(end - start, k), samples_to_pass(k, end - start)
+    found, attempt = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    if PARTS > 1:  # `_collect_parts` has made the first attempt
+        attempt += 1
+        if is_long:
+            found = _join_parts(candidates, counts, room, PARTS)
+    while is_long & ((found < k + UNTESTED) | (found > room)) & (attempt < _ATTEMPTS):
+        if attempt > 0:
+            scaled = wanted * tl.minimum(2.0 * (k + UNTESTED) / (found + 1), 8.0)
+            wanted = tl.minimum(scaled.to(tl.int32) + 1, SAMPLE)
+        found = collect(rows, span, wanted, candidates, room, 0, 1, THREADS)
+        attempt += 1
+    tl.debug_barrier()  # threads read each other's entries
+    listed = tl.where((found >= k + UNTESTED) & (found <= room), found, 0)
+    return address, start, tl.where(listed > 0, listed, end - start), (candidates, listed)
+
+
+@triton.jit
+def _write(
+    block: Value, threshold: Value, indices: Value, kept: Value, keys: Value, written: Value
+) -> Value:
+    """Write a block's winners after `written` others, and return the new number."""
+    taken, counts = (), tl.zeros(block[0][0].shape, tl.int32)
+    for i in tl.static_range(RUN):
+        taken += (reaches(block[i], *threshold),)
+        counts += taken[i].to(tl.int32)
+    # A 16-bit field counts each of a thread's runs, so that one scan serves them all.
+    shifts = 16 * tl.arange(0, counts.shape[1])[None, :]
+    packed = tl.sum(counts.to(tl.int64) << shifts, 1)
+    totals = tl.sum(packed)
+    before = tl.cumsum(packed, 0) - packed + totals * 0x0001000100010000
+    places = written + ((before[:, None] >> shifts).to(tl.int32) & 0xFFFF)
+    for i in tl.static_range(RUN):
+        positions, ranks = block[i]
+        if keys is not None:
+            tl.store(keys + places, key_of(ranks, positions), taken[i])
+        else:
+            tl.store(indices + places, positions, taken[i])
+            if kept is not None:
+                tl.store(kept + places, score_of(ranks), taken[i])
+        places += taken[i].to(tl.int32)
+    return written + (totals * 0x0001000100010001 >> 48).to(tl.int32)
+
+
+@triton.jit
+def _select(
+    rows: Rows,
+    candidates: Value,
+    counts: Value,
+    k: Value,
+    room: Value,
+    indices: Value,
+    kept: Value,
+    keys: Value,
+    PARTS: tl.constexpr,
+    RUNS: tl.constexpr,
+    THREADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """With `keys`, the winners go there to be sorted."""
+    wait_for_previous_kernel(PDL)
+    row, k, room = tl.program_id(0).to(tl.int64), restored(k), restored(room)
+    address, start, end = find_scores(rows, row)
+    if candidates is None:
+        source = address, start, end - start, ()
+    else:
+        candidates += row * (PARTS + 1 if PARTS > 1 else 1) * room
+        if PARTS > 1:
+            counts += row * PARTS
+        source = _list_candidates(
+            rows, (address, start, end), candidates, counts, k, room, PARTS, THREADS
+        )
+    indices += row * k
+    if kept is not None:
+        kept += row * k
+    if keys is not None:
+        keys += row * k
+    block = load_block(rows, source, 0, RUNS, THREADS)
+    threshold = find_threshold(rows, block, source, k, k, start, end)
+    written = _write(block, threshold, indices, kept, keys, 0)
+    for first in range(RUNS * THREADS * RUN, source[2], THREADS * RUN):
+        more = load_block(rows, source, first, 1, THREADS)
+        written = _write(more, threshold, indices, kept, keys, written)
+    for first in range(written, k, THREADS):
+        spare = first + tl.arange(0, THREADS)
+        if keys is not None:
+            tl.store(keys + spare, NO_KEY, spare < k)
+        else:
+            tl.store(indices + spare, -1, spare < k)
+            if kept is not None:
+                tl.store(kept + spare, -float("inf"), spare < k)
+
+
+class Selector(NamedTuple):
+    """Scratch memory for one wave of rows, which later waves use again."""
+
+    rows_a_wave: int
+    candidates: Tensor | None  # [rows, lists, room]: the row's list, and then any parts'
+    counts: Tensor | None
+    keys: Tensor | None  # if the result is to be sorted
+
+    def select(
+        self,
+        scores: Tensor,
+        lengths: Tensor | None,
+        ranges: Tensor | None,
+        indices: Tensor,
+        kept: Tensor | None,
+    ) -> None:
+        (count, size), k = scores.shape, indices.shape[1]
+        parts = 1 if self.counts is None else self.counts.shape[1]
+        room = 0 if self.candidates is None else self.candidates.shape[2]
+        strides, lens = (
+            (unspecialised(scores.stride(0)), scores.stride(1)),
+            views.small_view(lengths),
+        )
+        adjacent = tl.constexpr(scores.stride(1) == 1)
+        rows = Rows(scores, *strides, unspecialised(size), lens, ranges, adjacent)
+        given = rows, self.candidates, self.counts, unspecialised(k), unspecialised(room)
+        options = dependent_launch(scores.device)
+        if parts > 1:
+            launch(_collect_parts, (count, parts), *given, 512, num_warps=16, **options)
+        # More threads finish one row sooner, but each repeats the steps of the search.
+        held = padded(size, 512) if self.candidates is None else _CANDIDATES_HELD
+        few_rows = self.rows_a_wave <= gpu_of(scores.device).multiprocessors
+        threads = min(512, held // 4 if few_rows else max(128, held // 16))
+        if self.candidates is None:
+            options |= {"maxnreg": 64}
+        shape = parts, held // (threads * RUN.value), threads
+        launch(
+            _select,
+            (count,),
+            *given,
+            indices,
+            kept,
+            self.keys,
+            *shape,
+            num_warps=threads // 32,
+            **options,
+        )
+        if self.keys is not None:
+            ordering.write_sorted(self.keys[:count], indices, kept)
+
+
+def new_selector(
+    rows: int,
+    size: int,
+    k: int,
+    sorted: bool,
+    device: torch.device,
+    row_bytes: int = 0,
+    step: int = 1,
+) -> Selector:
+    """`row_bytes` is the caller's own scratch for a row. Waves are multiples of `step` rows."""
+    multiprocessors = gpu_of(device).multiprocessors
+    most_parts = min(_MOST_PARTS, multiprocessors // rows, size // _LEAST_PART)
+    parts = padded(most_parts + 1) // 2 if most_parts >= _LEAST_PARTS else 1
+    lists = parts + 1 if parts > 1 else 1
+    # A sample of a very long row is coarse, and so lets more scores pass.
+    room = 4 * (k + 16 * ceil_div(size, SAMPLE.value)) if size > _LONGEST_UNFILTERED else 0
+    most = _WAVE_BYTES // (row_bytes + 4 * lists * room + 8 * k)
+    if most > multiprocessors * step:  # so that no multiprocessor waits for the others
+        step *= multiprocessors
+    rows = min(rows, max(step, most - most % step))
+    return Selector(
+        rows,
+        scratch((rows, lists, room), torch.int32, device) if room else None,
+        scratch((rows, parts), torch.int32, device) if parts > 1 else None,
+        scratch((rows, k), torch.int64, device) if sorted else None,
+    )
 
 
 def unsupported_count(k: int) -> str | None:
@@ -219,90 +275,14 @@ def _unsupported_reason(call: TopkCall) -> str | None:
 
 @kernel("topk", supports={"lengths", "sorted"}, unsupported_reason=_unsupported_reason)
 def run(call: TopkCall) -> None:
-    scores, indices = call.scores, call.indices
+    scores, indices, (rows, size) = call.scores, call.indices, call.scores.shape
     if scores.numel() == 0 or indices.numel() == 0:
         indices.fill_(-1)
         return
     lengths = None if call.lengths is None else call.lengths.reshape(-1)
-    for wave in waves(len(scores), indices.shape[1], 0):
-        select(
-            scores[wave],
-            None if lengths is None else lengths[wave],
-            None,
-            indices[wave],
-            None,
-            call.sorted,
+    selector = new_selector(rows, size, indices.shape[1], call.sorted, call.device)
+    for first in range(0, rows, selector.rows_a_wave):
+        wave = slice(first, first + selector.rows_a_wave)
+        selector.select(
+            scores[wave], None if lengths is None else lengths[wave], None, indices[wave], None
         )
-
-
-def _room(k: int) -> int:
-    """Candidates for a row. Independent scores give about 1.4 k."""
-    return padded(4 * k, 256)
-
-
-def waves(rows: int, k: int, row_bytes: int) -> Iterator[slice]:
-    """Cut rows so that their scratch memory stays bounded."""
-    step = max(1, _WAVE_BYTES // (row_bytes + 16 * _room(k)))
-    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
-
-
-def select(
-    scores: Tensor,
-    lengths: Tensor | None,
-    ranges: Tensor | None,
-    indices: Tensor,
-    kept: Tensor | None,
-    sorted: bool,
-) -> None:
-    (count, size), k = scores.shape, indices.shape[1]
-    rows = _Rows(
-        scores,
-        unspecialised(scores.stride(0)),
-        scores.stride(1),
-        unspecialised(size),
-        views.small_view(lengths),
-        ranges,
-    )
-    # More shares read a long row faster; fewer give a tighter bound.
-    least, room = ceil_div(k, _SHARE), _room(k)
-    most = max(least, min(ceil_div(k, 16), 128))
-    shares = max(least, min(most, size // 4096, gpu_of(scores.device).multiprocessors // count))
-    bounds = indices.new_empty(count, shares, dtype=torch.int64)
-    candidates, counts = bounds.new_empty(count, room), indices.new_empty(count)
-
-    _bound[count, shares](
-        rows,
-        bounds,
-        counts,
-        unspecialised(ceil_div(k, shares)),
-        _COLUMNS,
-        8,
-        **dependent_launch(scores.device),
-        num_warps=4,
-    )
-    chunks = ceil_div(size, _CHUNK)
-    _collect[(count * chunks,)](
-        rows,
-        bounds,
-        unspecialised(shares),
-        candidates,
-        counts,
-        unspecialised(chunks),
-        room,
-        padded(most),
-        _CHUNK,
-        _DEPTH,
-        **dependent_launch(scores.device),
-        num_warps=_CHUNK // _DEPTH // 32,
-    )
-    _repair[(count,)](
-        rows,
-        candidates,
-        counts,
-        unspecialised(k),
-        room,
-        4096,
-        **dependent_launch(scores.device),
-        num_warps=16,
-    )
-    ordering.write_best(candidates, counts, indices, kept, sorted)

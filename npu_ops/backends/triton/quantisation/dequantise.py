@@ -5,6 +5,7 @@ import triton.language as tl
 
 from npu_ops.backends.interface import kernel, upcast_fp8
 from npu_ops.backends.triton import views
+from npu_ops.backends.triton.launch_cache import launch
 from npu_ops.backends.triton.numbers import load_float, store_float
 from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, restored, unspecialised
 from npu_ops.formats import hifloat8
@@ -57,7 +58,9 @@ def run(call: DequantiseCall) -> None:
     (outer, matrices, rows, columns), (height, width) = call.codes.shape, call.block
     tile_columns = min(padded(columns, 16), _TILE_COLUMNS)
     tile_rows = _TILE // tile_columns
-    _dequantise[(outer * matrices * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns),)](
+    launch(
+        _dequantise,
+        (outer * matrices * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns),),
         views.bulk_view(call.codes),
         views.small_view(upcast_fp8(call.scales)),
         views.bulk_view(call.out),

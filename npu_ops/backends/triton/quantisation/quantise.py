@@ -8,6 +8,7 @@ import triton.language as tl
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.triton import views
+from npu_ops.backends.triton.launch_cache import launch
 from npu_ops.backends.triton.numbers import (
     INFINITY_BITS,
     divided,
@@ -32,6 +33,7 @@ class _Input(NamedTuple):
     live_rows: View | None
     smooth: View | None
     groups: View | None  # each row's row of `smooth`
+    is_smoothed: tl.constexpr
 
 
 class _Rule(NamedTuple):
@@ -47,7 +49,7 @@ def _load(
     given: _Input, a: Value, b: Value, rows: Value, columns: Value, live: Value, in_block: Value
 ) -> Value:
     x = load_float(at(given.x, a, b, rows, columns), live & in_block)
-    if given.smooth is not None:
+    if given.is_smoothed:
         group = 0 * rows
         if given.groups is not None:
             group = tl.load(at(given.groups, a, b, rows), live, 0)
@@ -236,11 +238,14 @@ def run(call: QuantiseCall) -> None:
         views.small_view(call.live_rows),
         views.bulk_view(smooth),
         views.small_view(groups),
+        tl.constexpr(smooth is not None),
     )
     tables = hifloat8.tables(call.device)[1:] if call.codes.dtype == HIFLOAT8 else None
     tensor_amax = call.x.new_zeros(1, dtype=torch.int32) if call.per_tensor else None
     for only_measure in (True, False) if call.per_tensor else (False,):
-        _quantise[(outer * matrices * row_tiles * ceil_div(columns, width),)](
+        launch(
+            _quantise,
+            (outer * matrices * row_tiles * ceil_div(columns, width),),
             given,
             _rule_of(call),
             views.bulk_view(call.codes),
