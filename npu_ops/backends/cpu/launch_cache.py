@@ -39,7 +39,8 @@ class LaunchCache:
     on_gpu = False
 
     def __init__(self, written: int) -> None:
-        self._written = written
+        # A GPU's signature says how its tensors overlap, so there a written one may too.
+        self._written = 0 if self.on_gpu else written
         self._recordings: dict[bytes, _Recording] = {}
 
     def repeat(self, arguments: tuple[Any, ...]) -> Any:

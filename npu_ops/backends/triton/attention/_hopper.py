@@ -71,20 +71,22 @@ def _fetch(target: Value, base: Value, slots: Value, STRIDE: gl.constexpr) -> No
 
 
 @gluon.jit
-def _prefetch(cache: Value, slots: Value, strides: gl.constexpr, BLOCKS: gl.constexpr) -> None:
-    """Bring quantised rows into L2. The programs of a query's blocks of heads each take a share."""
+def _prefetch(cache: Value, slots: Value, strides: gl.constexpr, MODE: gl.constexpr) -> None:
+    """Bring quantised rows into L2."""
     key, key_rope, _ = cache
     slots = gl.convert_layout(slots, gl.SliceLayout(1, _LINES), assert_trivial=True)
-    own = gl.arange(0, TILE, slots.type.layout) * BLOCKS // TILE == gl.program_id(0) % BLOCKS
-    slots, lanes = (
-        gl.where(own, gl.maximum(slots, 0), 0).to(gl.int64)[:, None],
-        _channels(4, _LINES),
-    )
+    slots, lanes = gl.maximum(slots, 0).to(gl.int64)[:, None], _channels(4, _LINES)
     values = (key + slots * strides[0]).to(gl.int64)
     rope = (key_rope + slots * strides[1]).to(gl.int64)
     ends = gl.where(lanes < 2, values + (_LATENT - 1), rope + (lanes - 2) * (2 * _ROPE - 1))
-    code: gl.constexpr = "prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; // $0"
-    gl.inline_asm_elementwise(code, "=r,l,l", [values + lanes * 128, ends], gl.int32, False, 1)
+    code: gl.constexpr = "prefetch.global.L2 [$1]; // $0"
+    if MODE & 1:
+        gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 170], gl.int32, False, 1)
+    elif MODE & 4:
+        gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 218], gl.int32, False, 1)
+    else:
+        gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 128], gl.int32, False, 1)
+        gl.inline_asm_elementwise(code, "=r,l", [ends], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -158,7 +160,7 @@ def _load_quantised(
     slots: Value,
     count: Value,
     strides: gl.constexpr,
-    BLOCKS: gl.constexpr,
+    MODE: gl.constexpr,
 ) -> None:
     """The next tile's bytes wait in registers for a free buffer, and the one after that in L2."""
     _, _, latents, ropes, tile_slots, _, barriers = shared
@@ -166,7 +168,7 @@ def _load_quantised(
     by_row: gl.constexpr = gl.SliceLayout(1, _WORDS)
     first, coming = _slots(slots, 0, count, by_row), _slots(slots, 1, count, by_row)
     groups = _fetch_quantised(cache, first, strides)
-    _prefetch(cache, coming, strides, BLOCKS)
+    _prefetch(cache, coming, strides, MODE)
     for tile in range(gl.cdiv(count, TILE)):
         buffer, later = tile % 2, _slots(slots, tile + 2, count, by_row)
         rows = _slots(slots, tile, count, gl.SliceLayout(1, _FLOATS))
@@ -182,8 +184,11 @@ def _load_quantised(
                 values = _dequantised(words, scale, key.dtype.element_ty, latents.dtype)
                 latents.index(own).slice(i * _GROUP, _GROUP, 1).store(values)
             _signal(barriers.index(_LOADED + own))
+            if half == 0 and MODE & 2:
+                _prefetch(cache, coming if MODE & 8 else later, strides, MODE)
         groups = _fetch_quantised(cache, coming, strides)
-        _prefetch(cache, later, strides, BLOCKS)
+        if not MODE & 2:
+            _prefetch(cache, later, strides, MODE)
         coming = later
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -271,7 +276,7 @@ def _sum_values(shared: Value, count: Value, QUANTISED: gl.constexpr) -> Value:
     return low, high
 
 
-@gluon.jit(do_not_specialize=["tokens", "k", "span"])
+@gluon.jit(do_not_specialize=["tokens", "first_row", "k", "span"])
 def attend(
     query: Value,
     query_rope: Value,
@@ -288,15 +293,18 @@ def attend(
     partial_weights: Value,
     scale: Value,
     tokens: Value,
+    first_row: Value,
     k: Value,
     span: Value,
     HEADS: gl.constexpr,
     STRIDES: gl.constexpr,
+    MODE: gl.constexpr,
 ) -> None:
     """The queries are (tensor, strides), and STRIDES are those of the three parts of the cache's
     rows. The other tensors are contiguous."""
     blocks: gl.constexpr = (HEADS + TILE - 1) // TILE
-    row, first_head = (gl.program_id(0) // blocks).to(gl.int64), gl.program_id(0) % blocks * TILE
+    row = (first_row + gl.program_id(0) // blocks).to(gl.int64)
+    first_head = gl.program_id(0) % blocks * TILE
     dtype: gl.constexpr = key_rope.dtype.element_ty
     queries = gl.allocate_shared_memory(dtype, [TILE, _LATENT], _SHARED)
     query_ropes = gl.allocate_shared_memory(dtype, [TILE, _ROPE], _SHARED)
@@ -340,7 +348,7 @@ def attend(
                 (_softmax, (shared, count, scale, key_scale is not None)),
                 (
                     _load_quantised,
-                    (shared, (key, key_rope, key_scale), slots, count, STRIDES, blocks),
+                    (shared, (key, key_rope, key_scale), slots, count, STRIDES, MODE),
                 ),
             ],
             [4, 4],
@@ -350,10 +358,11 @@ def attend(
     by_head: gl.constexpr = gl.SliceLayout(1, _SUMS)
     peak, total = factors.index(2).load(by_head), factors.index(3).load(by_head)
     heads = first_head + gl.arange(0, TILE, by_head)
-    real, place = heads < HEADS, (row * HEADS + heads) * gl.num_programs(1) + gl.program_id(1)
+    real, place = heads < HEADS, row * HEADS + heads
     if count > 0:  # `used` ends at a key, so the query has one
         peak = gl.maximum(peak, LEAST_PEAK)
     if partial_sums is not None:
+        place = (place - first_row.to(gl.int64) * HEADS) * gl.num_programs(1) + gl.program_id(1)
         gl.store(partial_weights + 2 * place, peak, real)
         gl.store(partial_weights + 2 * place + 1, total, real)
         items = place[:, None] * _LATENT + _channels(_HALF, _SUMS)

@@ -176,6 +176,7 @@ def merge(
     partial_sums: Value,
     partial_weights: Value,
     tokens: Value,
+    first_row: Value,
     spans: Value,
     HEADS: tl.constexpr,
     SPANS: tl.constexpr,
@@ -183,7 +184,8 @@ def merge(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS + tl.arange(0, 1)
+    row = restored(first_row) + tl.program_id(0) // HEADS
+    head = tl.program_id(0) % HEADS + tl.arange(0, 1)
     real = tl.arange(0, SPANS) < restored(spans)
     places = tl.program_id(0) * restored(spans) + tl.arange(0, SPANS)
     peaks = tl.load(partial_weights + 2 * places, real, -float("inf"))

@@ -18,7 +18,10 @@ from npu_ops.backends.triton.runtime import gpu_of, has_gluon
 from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view, unspecialised
 from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
-_FEW_SPANS, _MOST_SPANS, _CHUNK = 4, 32, 128
+_MOST_SPANS, _CHUNK = 32, 128
+
+
+TUNE: dict[str, int] = {}
 
 
 class _Tiling(NamedTuple):
@@ -29,6 +32,7 @@ class _Tiling(NamedTuple):
 
 
 class _Split(NamedTuple):
+    rows: range  # queries
     grid: tuple[int, int]  # blocks of heads, spans
     span: int
     partials: tuple[Tensor | None, ...]
@@ -51,38 +55,34 @@ def run(call: SparseCall) -> None:
         call.attend_to_nothing()
         return
     call = _with_rope_split_off(call)
-    (outer, inner, heads, _), width = call.query.shape, call.value.shape[3]
     small = map(small_view, (call.lse, call.max_logits, call.sinks))
-    results = flash.Results(bulk_view(call.out), *small, tl.constexpr(width))
+    results = flash.Results(bulk_view(call.out), *small, tl.constexpr(call.value.shape[3]))
     split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)
     if (spans := split.grid[1]) > 1:
-        sizes = (
-            unspecialised(inner),
-            unspecialised(spans),
-            heads,
-            _FEW_SPANS if spans <= _FEW_SPANS else _MOST_SPANS,
-            padded(width, 16),
-        )
+        _, tokens, heads, _ = call.query.shape
         launch(
             flash.merge,
-            (outer * inner * heads,),
+            (len(split.rows) * heads,),
             results,
             *split.partials,
-            *sizes,
+            *map(unspecialised, (tokens, split.rows.start, spans)),
+            heads,
+            padded(spans, 4),
+            padded(call.value.shape[3], 16),
             **dependent_launch(call.device),
         )
 
 
-def _split(call: SparseCall, heads_at_once: int, keys_at_once: int) -> _Split:
-    (outer, inner, heads, _), (_, _, kv_heads, k) = call.query.shape, call.indices.shape
-    blocks = outer * inner * kv_heads * ceil_div(heads // kv_heads, heads_at_once)
+def _split(call: SparseCall, rows: range, heads_at_once: int, keys_at_once: int) -> _Split:
+    heads, (_, _, kv_heads, k) = call.query.shape[2], call.indices.shape
+    blocks = len(rows) * kv_heads * ceil_div(heads // kv_heads, heads_at_once)
     spans = _best_spans(blocks, ceil_div(k, keys_at_once), gpu_of(call.device).multiprocessors)
     span = ceil_div(k, spans * keys_at_once) * keys_at_once
     if (spans := ceil_div(k, span)) == 1:
-        return _Split((blocks, 1), span, (None, None))
-    count, widths = outer * inner * heads * spans, (padded(call.value.shape[3], 16), 2)
+        return _Split(rows, (blocks, 1), span, (None, None))
+    count, widths = len(rows) * heads * spans, (padded(call.value.shape[3], 16), 2)
     partials = tuple(scratch((count, n), torch.float32, call.device) for n in widths)
-    return _Split((blocks, spans), span, partials)
+    return _Split(rows, (blocks, spans), span, partials)
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,7 +106,7 @@ def _product_dtype(call: SparseCall) -> torch.dtype:
 def _portably(call: SparseCall, results: flash.Results) -> _Split:
     dtype, kv_heads, k = _product_dtype(call), *call.indices.shape[2:]
     tiling = _tiling(call, dtype)
-    split = _split(call, tiling.heads, tiling.keys)
+    split = _split(call, range(call.query.shape[:2].numel()), tiling.heads, tiling.keys)
     launch(
         flash.attend,
         split.grid,
@@ -177,12 +177,20 @@ def _on_hopper(call: SparseCall) -> _Split:
     hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper")
     assert call.query_rope is not None
     (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
-    split = _split(call, hopper_mla.TILE.value, hopper_mla.TILE.value)
+    rows, tile = outer * inner, hopper_mla.TILE.value
+    multiprocessors = gpu_of(call.device).multiprocessors
+    # Only the queries beyond the last full wave of programs are split.
+    a_wave = max(1, multiprocessors // ceil_div(heads, tile))
+    whole = rows - rows % a_wave if 0 < rows % a_wave <= a_wave // 2 and rows < 8 * a_wave else 0
+    splits = (
+        [_Split(range(whole), (whole * ceil_div(heads, tile), 1), k, (None, None))] if whole else []
+    )
+    splits.append(_split(call, range(whole, rows), tile, tile))
     cache = (call.key, call.key_rope, call.key_scale)
-    slots, used = (scratch((outer * inner, n), torch.int32, call.device) for n in (k, 1))
+    slots, used = (scratch((rows, n), torch.int32, call.device) for n in (k, 1))
     launch(
         flash.find_slots,
-        (outer * inner,),
+        (rows,),
         batch_of(call.batch),
         small_view(call.indices),
         slots,
@@ -191,30 +199,33 @@ def _on_hopper(call: SparseCall) -> _Split:
         unspecialised(call.key.shape[1]),
         2048,
         **dependent_launch(call.device),
-        num_warps=32 if outer * inner <= 2 * gpu_of(call.device).multiprocessors else 8,
+        num_warps=32 if rows <= 2 * multiprocessors else 8,
     )
-    launch(
-        hopper_mla.attend,
-        split.grid,
-        *((x, x.stride()) for x in (call.query, call.query_rope)),
-        *cache,
-        slots,
-        used,
-        call.sinks,
-        call.out,
-        call.lse,
-        call.max_logits,
-        *split.partials,
-        call.scale,
-        inner,
-        k,
-        split.span,
-        heads,
-        tuple(0 if x is None else x.stride(1) for x in cache),
-        launch_pdl=True,
-        num_warps=8,
-    )
-    return split
+    for split in splits:
+        launch(
+            hopper_mla.attend,
+            split.grid,
+            *((x, x.stride()) for x in (call.query, call.query_rope)),
+            *cache,
+            slots,
+            used,
+            call.sinks,
+            call.out,
+            call.lse,
+            call.max_logits,
+            *split.partials,
+            call.scale,
+            inner,
+            split.rows.start,
+            k,
+            split.span,
+            heads,
+            tuple(0 if x is None else x.stride(1) for x in cache),
+            TUNE.get("m", 0),
+            launch_pdl=True,
+            num_warps=8,
+        )
+    return splits[-1]
 
 
 def _rows(items: Tensor | None, scales: Tensor | None = None) -> flash.Rows:
