@@ -92,7 +92,7 @@ def flash_mla_with_kvcache(
         (pages, page_size), table, lengths = k_cache.shape[:2], None, None
         slots = _selection(indices, q.shape[:2], topk_length, pages * page_size, q)
         if k_cache.stride(0) == page_size * k_cache.stride(1):  # one long request, with no table
-            parts = parts._make(x.flatten(0, 1)[None] for x in parts if x is not None)
+            parts = npu_ops.PackedViews(*(x.flatten(0, 1)[None] for x in parts if x is not None))
         else:
             table = torch.arange(pages, device=q.device)[None]
             lengths = table.new_full((1,), pages * page_size)
@@ -144,10 +144,12 @@ def flash_mla_sparse_fwd(
     d_v = checks.as_size("d_v", d_v, 1, q.shape[2])
     rows = _selection(indices, (len(q), 1), topk_length, len(kv), q)
     query, key = q[None, ..., :d_v], kv[None, ..., :d_v]
-    ropes = (q[None, ..., d_v:], kv[None, ..., d_v:]) if d_v < q.shape[2] else (None, None)
+    query_rope, key_rope = (
+        (q[None, ..., d_v:], kv[None, ..., d_v:]) if d_v < q.shape[2] else (None, None)
+    )
     with renaming(_NAMES | {"key": "kv", "scale": "sm_scale"}):
         out, max_logits, lse = sparse_attention_statistics(
-            query, key, key, rows[None], sm_scale, *ropes, attn_sink
+            query, key, key, rows[None], sm_scale, query_rope, key_rope, attn_sink
         )
     return out[0], max_logits[0], _as_their_lse(lse[0])
 

@@ -93,24 +93,23 @@ def run(call: IndexerCall) -> None:
     inputs, batch, device = call.inputs, call.inputs.batch, call.device
     tokens, capacity = batch.queries.inner, batch.keys.capacity
     rows, form = batch.queries.outer * tokens, _form_for(inputs)
-    factors = map(upcast_fp8, (inputs.weights, inputs.query_scale, inputs.key_scale))
-    given = Operands(
-        views.bulk_view(inputs.query),
-        views.bulk_view(inputs.key),
-        *map(views.small_view, factors),
-        tl.constexpr(inputs.rounding),
+    weights, query_scale, key_scale = (
+        views.small_view(upcast_fp8(x))
+        for x in (inputs.weights, inputs.query_scale, inputs.key_scale)
     )
+    assert weights is not None
+    query, key = views.bulk_view(inputs.query), views.bulk_view(inputs.key)
+    given = Operands(query, key, weights, query_scale, key_scale, tl.constexpr(inputs.rounding))
     if call.indices is None:
         assert call.scores is not None
         return _launch(inputs, given, form, 0, call.scores.view(rows, capacity), None)
     k, group = call.indices.shape[-1], form.tokens.value
     selector = topk.new_selector(rows, capacity, k, call.sorted, device, 4 * capacity, group)
     wave = selector.rows_a_wave
-    scores, ranges = (
-        scratch((wave, capacity), torch.float32, device),
-        scratch((wave, 2), torch.int32, device),
-    )
-    indices, kept = (x if x is None else x.view(rows, k) for x in (call.indices, call.scores))
+    scores = scratch((wave, capacity), torch.float32, device)
+    ranges = scratch((wave, 2), torch.int32, device)
+    indices = call.indices.view(rows, k)
+    kept = None if call.scores is None else call.scores.view(rows, k)
     first = 0
     while first < rows:
         count = min(wave // tokens * tokens, rows - first) or min(wave, tokens - first % tokens)

@@ -209,7 +209,7 @@ class Selector(NamedTuple):
         adjacent = tl.constexpr(scores.stride(1) == 1)
         rows = Rows(scores, *strides, unspecialised(size), lens, ranges, adjacent)
         given = rows, self.candidates, self.counts, unspecialised(k), unspecialised(room)
-        options = dependent_launch(scores.device)
+        options: dict[str, int] = {**dependent_launch(scores.device)}
         if parts > 1:
             launch(_collect_parts, (count, parts), *given, 512, num_warps=16, **options)
         # More threads finish one row sooner, but each repeats the steps of the search.
