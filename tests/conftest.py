@@ -1,11 +1,13 @@
 import pytest
 import torch
 
+from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu.extension import USABLE_ISAS
 
 from support import triton_fixture
 
 pytest_plugins = ["npu_ops.compat.pytest_plugin"]
+REFERENCE_ONLY = [x for x in BACKENDS["reference"].kernels if x not in BACKENDS["cpu"].kernels]
 QUICK_SEEDS = INTERPRETED_SEEDS = 6
 
 
@@ -71,6 +73,11 @@ def backend_on_best_isa(request, monkeypatch):
 def is_wanted(item, full):
     given = getattr(getattr(item, "callspec", None), "params", {})
     backends = {value for name, value in given.items() if "backend" in name or name == "isa"}
+    if given.get("name") in REFERENCE_ONLY and {*backends, given.get("forced")} & {
+        "cpu",
+        *USABLE_ISAS,
+    }:
+        return False
     if not full:
         slower = backends & {"triton", *USABLE_ISAS[1:]} or item.get_closest_marker("full")
         return not slower and given.get("seed", 0) < QUICK_SEEDS

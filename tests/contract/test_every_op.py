@@ -66,7 +66,7 @@ def test_kernels_name_only_ops_and_options_that_exist(source):
         assert {x.partition("=")[0] for x in kernel.supports} <= options
 
 
-@each_op
+@pytest.mark.parametrize("name", BACKENDS["cpu"].kernels)
 def test_a_kernel_never_gets_an_option_that_it_does_not_list(monkeypatch, name):
     seen, kernels, run = defaultdict(list), BACKENDS["cpu"].kernels, dispatch.run
 

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import npu_ops
 from npu_ops._core.op import OPS
 from npu_ops._core.samples import SAMPLES, Sampler
+from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu.extension import USABLE_ISAS, forced_isa
 
 from support.inputs import indexer as indexer_inputs
@@ -84,7 +85,7 @@ def damaged(value, pick):
 def make(seed):
     pick = random.Random(seed)
     torch.manual_seed(seed)
-    op, draw, _ = SAMPLES[pick.choice(list(SAMPLES))]
+    op, draw, _ = SAMPLES[pick.choice([x for x in SAMPLES if x in BACKENDS["cpu"].kernels])]
     given = pick.choice(list(draw(Sampler(seed))))
     if OPS[op.__name__].out.tensors in (("out",), ("codes", "scales")) and pick.random() < 0.3:
         given["out"] = op(**given, backend="reference")
