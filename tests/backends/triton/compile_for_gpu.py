@@ -68,7 +68,7 @@ def launch_all(keys, tokens):
 if __name__ == "__main__":
     install()
     os.environ["NPU_OPS_BACKEND"] = "triton"
-    for lengths in ((300, 3), (257, 16), (384, 17)):
+    for lengths in ((300, 17), (257, 16), (384, 17)):
         launch_all(*lengths)
         print(len(compiled))
     npu_ops.topk(torch.ones(1, 40000), 2048)
