@@ -17,7 +17,7 @@ struct Format {
   }
 };
 
-Format format_of(DType dtype) {
+Format bit_layout_of(DType dtype) {
   switch (dtype) {
     case DType::kFloat8:
       return {4, 3};
@@ -44,7 +44,7 @@ double value_at(const char* address, DType dtype) {
   if (dtype == DType::kInt8) return static_cast<int8_t>(*address);
   uint64_t code = 0;
   std::memcpy(&code, address, item_bytes(dtype));
-  const Format format = format_of(dtype);
+  const Format format = bit_layout_of(dtype);
   const uint64_t one = uint64_t{1} << format.mantissa_bits, mantissa = code & (one - 1);
   const int top = (1 << format.exponent_bits) - 1, exponent = code >> format.mantissa_bits & top;
   const double sign = code >> format.mantissa_bits >> format.exponent_bits ? -1 : 1;
@@ -73,7 +73,7 @@ Owned::Owned(DType item, std::initializer_list<int64_t> sizes, Random& random, L
 
 void Owned::fill_exact(Random& random) {
   if (dtype == DType::kInt8) return;
-  const Format format = format_of(dtype);
+  const Format format = bit_layout_of(dtype);
   for (size_t byte = 0; byte < bytes_.size(); byte += item_bytes(dtype)) {
     const uint32_t bits = random.bits();
     const uint64_t mantissa = uint64_t{bits >> 2 & 7} << (format.mantissa_bits - 3);
@@ -85,7 +85,7 @@ void Owned::fill_factors(Random& random) {
   for (size_t byte = 0; byte < bytes_.size(); byte += item_bytes(dtype)) {
     const uint64_t bits = random.bits() * 0x100000001ull;
     set_integer(data + byte, dtype,
-                format_of(dtype).code(bits & 1, (bits >> 1) % 3 - 1, bits >> 4));
+                bit_layout_of(dtype).code(bits & 1, (bits >> 1) % 3 - 1, bits >> 4));
   }
 }
 

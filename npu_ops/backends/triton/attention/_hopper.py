@@ -71,7 +71,7 @@ def _fetch(target: Value, base: Value, slots: Value, STRIDE: gl.constexpr) -> No
 
 
 @gluon.jit
-def _prefetch(cache: Value, slots: Value, strides: gl.constexpr, MODE: gl.constexpr) -> None:
+def _prefetch(cache: Value, slots: Value, strides: gl.constexpr) -> None:
     """Bring quantised rows into L2."""
     key, key_rope, _ = cache
     slots = gl.convert_layout(slots, gl.SliceLayout(1, _LINES), assert_trivial=True)
@@ -80,13 +80,8 @@ def _prefetch(cache: Value, slots: Value, strides: gl.constexpr, MODE: gl.conste
     rope = (key_rope + slots * strides[1]).to(gl.int64)
     ends = gl.where(lanes < 2, values + (_LATENT - 1), rope + (lanes - 2) * (2 * _ROPE - 1))
     code: gl.constexpr = "prefetch.global.L2 [$1]; // $0"
-    if MODE & 1:
-        gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 170], gl.int32, False, 1)
-    elif MODE & 4:
-        gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 218], gl.int32, False, 1)
-    else:
-        gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 128], gl.int32, False, 1)
-        gl.inline_asm_elementwise(code, "=r,l", [ends], gl.int32, False, 1)
+    gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 128], gl.int32, False, 1)
+    gl.inline_asm_elementwise(code, "=r,l", [ends], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -160,15 +155,14 @@ def _load_quantised(
     slots: Value,
     count: Value,
     strides: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
-    """The next tile's bytes wait in registers for a free buffer, and the one after that in L2."""
+    """The next tile's bytes wait in registers for a free buffer, and before that in L2."""
     _, _, latents, ropes, tile_slots, _, barriers = shared
     key, key_rope, _ = cache
     by_row: gl.constexpr = gl.SliceLayout(1, _WORDS)
     first, coming = _slots(slots, 0, count, by_row), _slots(slots, 1, count, by_row)
     groups = _fetch_quantised(cache, first, strides)
-    _prefetch(cache, coming, strides, MODE)
+    _prefetch(cache, coming, strides)
     for tile in range(gl.cdiv(count, TILE)):
         buffer, later = tile % 2, _slots(slots, tile + 2, count, by_row)
         rows = _slots(slots, tile, count, gl.SliceLayout(1, _FLOATS))
@@ -184,11 +178,9 @@ def _load_quantised(
                 values = _dequantised(words, scale, key.dtype.element_ty, latents.dtype)
                 latents.index(own).slice(i * _GROUP, _GROUP, 1).store(values)
             _signal(barriers.index(_LOADED + own))
-            if half == 0 and MODE & 2:
-                _prefetch(cache, coming if MODE & 8 else later, strides, MODE)
+            if half == 0:
+                _prefetch(cache, coming, strides)
         groups = _fetch_quantised(cache, coming, strides)
-        if not MODE & 2:
-            _prefetch(cache, later, strides, MODE)
         coming = later
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -298,7 +290,6 @@ def attend(
     span: Value,
     HEADS: gl.constexpr,
     STRIDES: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     """The queries are (tensor, strides), and STRIDES are those of the three parts of the cache's
     rows. The other tensors are contiguous."""
@@ -348,7 +339,7 @@ def attend(
                 (_softmax, (shared, count, scale, key_scale is not None)),
                 (
                     _load_quantised,
-                    (shared, (key, key_rope, key_scale), slots, count, STRIDES, MODE),
+                    (shared, (key, key_rope, key_scale), slots, count, STRIDES),
                 ),
             ],
             [4, 4],

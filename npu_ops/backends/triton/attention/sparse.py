@@ -21,9 +21,6 @@ from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 _MOST_SPANS, _CHUNK = 32, 128
 
 
-TUNE: dict[str, int] = {}
-
-
 class _Tiling(NamedTuple):
     heads: int
     keys: int
@@ -222,7 +219,6 @@ def _on_hopper(call: SparseCall) -> _Split:
             split.span,
             heads,
             tuple(0 if x is None else x.stride(1) for x in cache),
-            TUNE.get("m", 0),
             launch_pdl=True,
             num_warps=8,
         )
