@@ -39,7 +39,7 @@ for axes, run, by_op in zip(grid[:, 0], runs, panels, strict=True):
     axes.set_title(run["machine"].get("gpu", run["machine"]["cpu"]), loc="left")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(alpha=0.3)
-ticks = [1, 1.5, 2, 3, 5, 7]
+ticks = [0.8, 1, 1.5, 2, 3, 5, 7]
 axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
 axes.minorticks_off()
 axes.set_xlabel("speed-up over the baseline in each case; a cross misses its target")
