@@ -50,7 +50,7 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "the same, int64": "pypto indexer_ragged",
         "blocks": BLOCK,
         "e5m2 blocks": on_a5(BLOCK, slow + "it writes only int8."),
-        "hifloat8 blocks": on_a5(BLOCK, slow + "it writes only int8."),
+        "hifloat8 blocks": on_a5(BLOCK, slow + "it does not implement round_mode=round."),
         "flash": on_a5(BLOCK, slow + "it writes only int8."),
         "int8 flash": on_a5(BLOCK, "pypto quantise_rows"),
         "rows": ROW,
@@ -168,15 +168,17 @@ print(torch_npu.npu_dynamic_quant(torch.ones(1, 2).half())[0].tolist())
 
 def test_mindiesd_runs_unchanged_on_the_stand_in(tmp_path):
     program = """
-import pytest, torch, quant_oracle, quant_problems, npu_ops
+import pytest, torch, npu_ops
 from npu_ops import compat
+from support.inputs.quantisation import assert_same, gaussian
+from support.oracles.quantisation import block_quant
 compat.install("A5")
 from mindiesd.layers.quant.block_quant import fa_block_quant_preprocess as theirs
 
-x = quant_problems.gaussian(1, 3, 300, 128)
-quant_problems.assert_same(theirs(x), quant_oracle.block_quant(x, 128, 128, "e4m3"))
+x = gaussian(1, 3, 300, 128)
+assert_same(theirs(x), block_quant(x, 128, 128, "e4m3"))
 given = {"input_tensor": x.transpose(1, 2), "block_size": 256, "layout": "BSND"}
-quant_problems.assert_same(theirs(**given), quant_oracle.block_quant(x, 256, 128, "e4m3"))
+assert_same(theirs(**given), block_quant(x, 256, 128, "e4m3"))
 ours = npu_ops.fa_block_quant_preprocess(**given)
 torch.testing.assert_close(theirs(**given), ours, rtol=0, atol=0)
 compat.install("A2")
