@@ -85,7 +85,7 @@ def _split(call: SparseCall, rows: range, heads_at_once: int, keys_at_once: int)
 
 @functools.lru_cache(maxsize=256)
 def _best_spans(blocks: int, tiles: int, multiprocessors: int) -> int:
-    """A program costs its tiles, and about three more to start, write its result and be merged."""
+    """A program costs its tiles, about three more to start and finish, and three to be merged."""
     most = min(_MOST_SPANS, tiles, max(1, 4 * multiprocessors // blocks))
 
     def cost(spans: int) -> int:
