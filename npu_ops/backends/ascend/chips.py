@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from npu_ops._core import checks
 from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.formats.quantised import FORMATS, HIFLOAT8
 
+CANN_VERSIONS = ("9.0", "9.1", "9.2")
 HALVES = (torch.float16, torch.bfloat16)
 ABSORBED_MLA, PER_TILE = 2, 2  # the only attention_mode, and the only key_quant_mode
 Dtypes = tuple[torch.dtype, ...]
@@ -25,6 +27,8 @@ class Chip(NamedTuple):
     name: str
     device_name: str  # one of its family
     soc_versions: range  # torch_npu's numbers for the family
+    memory: int  # bytes on one `device_name`: hicann/runtime src/platform/platform_config
+    cann: str | None  # None: no particular version
 
     codes: Dtypes
     block_inputs: Dtypes
@@ -127,6 +131,8 @@ _A2 = Chip(
     name="A2",
     device_name="Ascend910B1",
     soc_versions=range(220, 240),
+    memory=64 << 30,
+    cann=None,
     codes=(torch.int8,),
     block_inputs=HALVES,
     block_rows=(1,),
@@ -150,6 +156,8 @@ _A5 = Chip(
     name="A5",
     device_name="Ascend950PR_9579",
     soc_versions=range(260, 261),
+    memory=128 << 30,
+    cann=None,
     codes=tuple(FORMATS),
     block_inputs=(*HALVES, torch.float32),
     block_rows=(1, 64, 128, 256, 512),
@@ -173,3 +181,10 @@ _A5 = Chip(
     scatter_skips=True,
 )
 CHIPS = {chip.name: chip for chip in (_A2, _A3, _A5)}
+
+
+def chip_for(name: str, cann: str | None) -> Chip:
+    chip = CHIPS[checks.as_choice("chip", name, CHIPS)]
+    return (
+        chip if cann is None else chip._replace(cann=checks.as_choice("cann", cann, CANN_VERSIONS))
+    )
