@@ -1,0 +1,1 @@
+"""The virtual NPU: an `npu` device whose memory is host memory."""
