@@ -1,0 +1,87 @@
+"""The router that chooses each token's experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_ops._core import checks
+from npu_ops.compat.device.operators.arguments import (
+    FLOATS,
+    chip_name,
+    expect,
+    expect_optional,
+    not_emulated,
+    one_of,
+)
+from npu_ops.compat.device.operators.arithmetic import unwritten
+from npu_ops.compat.device.operators.declaration import A2_A3, operator
+
+_SOFTMAX, _SIGMOID = 0, 1
+
+
+@operator(
+    """npu::npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None,
+    Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, int renorm=0,
+    int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0, float eps=1e-20)
+    -> (Tensor, Tensor, Tensor)""",
+    modes="""Softmax and sigmoid scores, with groups ranked by their best expert or their best two.
+    The lower expert wins a tie.""",
+    missing="A5's other scores.",
+    source="op-plugin's page.",
+)
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    bias: Tensor | None,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    renorm: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+    renorms: tuple[int, ...] = (0,),
+) -> tuple[Tensor, Tensor, Tensor]:
+    if norm_type == 2 and chip_name() == "A5":
+        not_emulated("norm_type=2")
+    one_of("norm_type", norm_type, (_SOFTMAX, _SIGMOID))
+    one_of("renorm", renorm, renorms)
+    one_of("group_select_mode", group_select_mode, (0, 1))
+    experts = expect("x", x, ("T", "E"), FLOATS).shape[1]
+    checks.check_size("x", experts, 1, 2048, "experts")
+    expect_optional("bias", bias, (experts,), (x.dtype,))
+    if group_count < 1 or experts % group_count:
+        checks.refuse("group_count", f"a divisor of the {experts} experts", group_count)
+    size, ranked = experts // group_count, 1 + group_select_mode
+    checks.check_size("group_count", size, ranked, 2048, "experts in a group")
+    checks.check_between("k_group", k_group, 1, group_count)
+    checks.check_between("k", k, 1, k_group * size)
+
+    scores = x.float().sigmoid() if norm_type == _SIGMOID else x.float().softmax(-1)
+    biased = (scores if bias is None else scores + bias).unflatten(1, (group_count, size))
+    kept = _best(biased.topk(ranked).values.sum(-1), k_group)
+    dropped = x.new_ones(biased.shape[:2], dtype=torch.bool).scatter(1, kept, False)
+    chosen = _best(biased.masked_fill(dropped[..., None], -torch.inf).flatten(1), k)
+    weights = scores.gather(1, chosen)
+    if norm_type == _SIGMOID or renorm:
+        weights = weights / (weights.sum(-1, keepdim=True) + eps)
+    every = scores.contiguous() if out_flag else unwritten(x, x.shape, torch.float32)
+    return (weights * routed_scaling_factor).to(x.dtype), chosen.int().contiguous(), every
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+@operator(
+    """_C_ascend::moe_gating_top_k(Tensor x, int k, int k_group, int group_count,
+    int group_select_mode, int renorm, int norm_type, bool out_flag, float routed_scaling_factor,
+    float eps, Tensor? bias_opt=None) -> (Tensor y, Tensor expert_idx, Tensor out)""",
+    chips=A2_A3,
+    modes="It is `npu_moe_gating_top_k`, and `renorm=1` makes softmax weights sum to 1 too.",
+    source="vllm-ascend's binding, tiling and kernel.",
+)
+def moe_gating_top_k(bias_opt: Tensor | None, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return npu_moe_gating_top_k(bias=bias_opt, renorms=(0, 1), **given)
