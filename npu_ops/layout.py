@@ -45,12 +45,12 @@ class Placement(NamedTuple):
     def locate(self, request: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return the (outer, inner) index of positions in requests, clamped into the tensor."""
         if self.table is not None:
-            page = self.table[request, position // self.inner].long()
-            return page.clamp(0, self.outer - 1), position % self.inner
+            entry = torch.broadcast_tensors(request, (position // self.inner).long())
+            return self.table[entry].long().clamp(0, self.outer - 1), position % self.inner
         if self.packed:
             lengths = self.lengths(request.device)
-            offset = (lengths.cumsum(0) - lengths)[request]
-            return torch.zeros_like(request), (offset + position).clamp(max=self.inner - 1)
+            offset = (_ends(lengths) - lengths)[request]
+            return torch.zeros_like(request), (offset + position).clamp(0, self.inner - 1)
         return request, position
 
     def check_values(self) -> None:
@@ -127,9 +127,22 @@ class Batch(NamedTuple):
         if not queries.packed:
             request = torch.arange(queries.outer, device=device)[:, None].expand_as(slot)
             return request, lengths[request] - slot
-        ends = lengths.cumsum(0)
-        request = torch.searchsorted(ends, slot, right=True).clamp(max=self.requests - 1)
+        ends = _ends(lengths)
+        request = _ended_by(ends, slot).clamp(max=self.requests - 1)
         return request, ends[request] - slot
+
+
+def _ends(lengths: Tensor) -> Tensor:
+    if lengths.device.type == "npu":  # A2 and A3 sum int64 on their slow AI CPU
+        return lengths.cumsum(0, dtype=torch.int32).long()
+    return lengths.cumsum(0)
+
+
+def _ended_by(ends: Tensor, slot: Tensor) -> Tensor:
+    """Count the requests that end at or before each slot."""
+    if ends.device.type == "npu":  # every chip searches on its AI CPU
+        return (ends <= slot[..., None]).sum(-1, dtype=torch.int32).long()
+    return torch.searchsorted(ends, slot, right=True)
 
 
 def to_canonical(tensor: OptionalTensor, layout: str) -> OptionalTensor:

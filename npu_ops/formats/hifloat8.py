@@ -52,6 +52,5 @@ def encode(values: Tensor) -> Tensor:
     """Round to nearest, ties away from zero, saturating. There is no negative zero."""
     _, midpoints, rising = tables(values.device)
     codes = rising[torch.bucketize(values.abs().contiguous(), midpoints, right=True)]
-    return torch.where((values < 0) & (codes != 0), codes + 0x80, codes).masked_fill(
-        values.isnan(), _NAN
-    )
+    signed = torch.where((values < 0) & (codes != 0), codes + 0x80, codes)
+    return torch.where(values.isnan(), _NAN, signed)  # CANN has no masked_fill for uint8

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npu_ops import dispatch
 from npu_ops._core import checks, torch_private
+from npu_ops.formats import fp8
 
 
 def pack_tokens(padded: Tensor, padding_offsets: Tensor) -> Tensor:
@@ -16,6 +17,8 @@ def pack_tokens(padded: Tensor, padding_offsets: Tensor) -> Tensor:
     """
     checks.check_least_rank("padded", checks.as_tensor("padded", padded), 2, "[B, S, ...]")
     rows = _padded_rows(padding_offsets, padded.shape[0] * padded.shape[1], padded.device)
+    if _moves_as_bytes(padded):
+        return padded.view(torch.int8).flatten(0, 1).index_select(0, rows).view(padded.dtype)
     return padded.flatten(0, 1).index_select(0, rows)
 
 
@@ -30,9 +33,18 @@ def unpack_tokens(
     rows = _padded_rows(padding_offsets, shape[0] * shape[1], packed.device)
     if packed.shape[0] != rows.shape[0]:
         checks.refuse("packed", f"{rows.shape[0]} tokens, like padding_offsets", packed.shape[0])
-    padded = packed.new_full((shape[0] * shape[1], *packed.shape[1:]), fill)
-    padded[rows] = packed
-    return padded.view(*shape, *packed.shape[1:])
+    items = packed
+    if as_bytes := _moves_as_bytes(packed):
+        items = packed.view(torch.int8)
+        fill = torch.full((), fill, dtype=packed.dtype, device="cpu").view(torch.int8).item()
+    padded = items.new_full((shape[0] * shape[1], *packed.shape[1:]), fill)
+    padded[rows] = items
+    return (padded.view(packed.dtype) if as_bytes else padded).view(*shape, *packed.shape[1:])
+
+
+def _moves_as_bytes(tensor: Tensor) -> bool:
+    """CANN cannot index or fill fp8. Elsewhere a view would only cut off the gradient."""
+    return fp8.is_fp8(tensor.dtype) and tensor.device.type == "npu"
 
 
 def _check_fill(fill: float, dtype: torch.dtype) -> None:

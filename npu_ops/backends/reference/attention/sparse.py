@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.interface import kernel
+from npu_ops.formats import fp8
 from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
 _GATHERED_AT_ONCE = 1 << 23
 
 
 def _gather(cache: Tensor, scales: Tensor | None, where: tuple[Tensor, ...]) -> Tensor:
-    rows = cache[where].float()
+    rows = fp8.to_float(fp8.take(cache, *where))
     if scales is None:
         return rows
     groups: Tensor = rows.unflatten(-1, (scales.shape[-1], -1))
-    return (groups * scales[where].float()[..., None]).flatten(-2)
+    return (groups * fp8.to_float(fp8.take(scales, *where))[..., None]).flatten(-2)
 
 
 def _attend(call: SparseCall, block: tuple[int, slice], request: Tensor, end: Tensor) -> None:

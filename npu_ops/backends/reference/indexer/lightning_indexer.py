@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.indexer.topk import BLOCK_SCORES, best_positions
+from npu_ops.formats import fp8
 from npu_ops.layout import Rows
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
@@ -17,7 +18,7 @@ _EXACT_CHANNELS = 1024
 def dot_products(query: Tensor, key: Tensor) -> Tensor:
     """[rows, heads, width] x [rows or 1, keys, width] -> fp32 [rows, heads, keys]."""
     if query.dtype != torch.int8 or query.shape[-1] <= _EXACT_CHANNELS:
-        return query.float() @ key.float().mT
+        return fp8.to_float(query) @ fp8.to_float(key).mT
     pieces = zip(query.split(_EXACT_CHANNELS, -1), key.split(_EXACT_CHANNELS, -1), strict=True)
     return torch.stack([dot_products(q, k).int() for q, k in pieces]).sum(0).float()
 
@@ -39,9 +40,9 @@ def _score_block(
     inputs: IndexerInputs, block: tuple[int, slice], request: Tensor, keys: int
 ) -> Tensor:
     """Score a block of rows against the first `keys` positions of their requests."""
-    query, weights = inputs.query[block], inputs.weights[block].float()
+    query, weights = inputs.query[block], fp8.to_float(inputs.weights[block])
     if inputs.query_scale is not None:
-        weights = weights * inputs.query_scale[block].float()
+        weights = weights * fp8.to_float(inputs.query_scale[block])
     # Only packed rows can differ in request; the others share one gather of the keys.
     request = request[:, None] if inputs.batch.queries.packed else request[:1, None]
 
@@ -50,10 +51,10 @@ def _score_block(
     scores = torch.empty(rows, keys, dtype=torch.float32, device=query.device)
     for first in range(0, keys, step):
         positions = torch.arange(first, min(first + step, keys), device=query.device)
-        outer, inner = inputs.batch.keys.locate(request, positions[None])
-        part = score(query, inputs.key[outer, inner, 0], weights, inputs.ascend_rounding)
+        where = inputs.batch.keys.locate(request, positions[None])
+        part = score(query, fp8.take(inputs.key[:, :, 0], *where), weights, inputs.ascend_rounding)
         if inputs.key_scale is not None:
-            part *= inputs.key_scale[outer, inner, 0].float()
+            part *= fp8.to_float(fp8.take(inputs.key_scale[:, :, 0], *where))
         scores[:, first : first + step] = part + 0.0  # -0.0 becomes 0.0
     return scores
 

@@ -1,5 +1,8 @@
 """The KV cache's codecs. Every step is in float32, in the order written."""
 
+import functools
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -19,10 +22,13 @@ _BOUNDARIES = {
 }
 
 
-def _constant(values: list[float], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu").to(
-        like.device, non_blocking=True
-    )
+def _constant(values: Iterable[float], like: Tensor) -> Tensor:
+    return _on_device(tuple(values), like.device)
+
+
+@functools.cache  # a copy to a device waits for it
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu").to(device)
 
 
 def _mirrored(half: list[float], *middle: float) -> list[float]:
@@ -37,12 +43,12 @@ def _reinterpret(items: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _regroup_bits(numbers: Tensor, bits: int, new_bits: int) -> Tensor:
     """Read the last axis as a little-endian bit stream, and cut it into numbers of `new_bits`."""
-    old_places, new_places = (
-        torch.arange(count, dtype=torch.uint8, device=numbers.device) for count in (bits, new_bits)
-    )
-    stream = (numbers[..., None] >> old_places & 1).flatten(-2)
+    # By products alone: CANN has no 8-bit arange, and its shifts do not broadcast.
+    old_places = _constant((2.0**place for place in range(bits)), numbers).to(torch.uint8)
+    new_places = _constant((2.0**place for place in range(new_bits)), numbers).to(torch.uint8)
+    stream = (numbers[..., None] & old_places).bool().view(torch.uint8).flatten(-2)
     groups = stream.unflatten(-1, (stream.shape[-1] // new_bits, new_bits))
-    regrouped: Tensor = (groups << new_places).sum(-1, dtype=torch.uint8)
+    regrouped: Tensor = (groups * new_places).sum(-1, dtype=torch.uint8)
     return regrouped
 
 

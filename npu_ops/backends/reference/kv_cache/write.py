@@ -5,6 +5,7 @@ from torch import Tensor
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.quantisation.quantise import by_ascend_rule
+from npu_ops.formats.fp8 import as_indexable
 from npu_ops.ops.kv_cache.calls import WriteCall
 from npu_ops.ops.quantisation.calls import AscendRule, Block
 
@@ -20,13 +21,6 @@ def without_skips(target: Tensor, indices: Tensor, updates: Tensor) -> tuple[Ten
     source = torch.where(kept, torch.arange(len(kept), device=kept.device), kept.int().argmax())
     indices = indices[source] * kept.any()
     return indices, torch.where(kept.any(), updates[source], target[indices[:1].unbind(1)])
-
-
-def as_indexable(tensor: Tensor) -> Tensor:
-    """Few devices can index fp8."""
-    return (
-        tensor.view(torch.int8) if tensor.itemsize == 1 and tensor.is_floating_point() else tensor
-    )
 
 
 def put(target: Tensor, indices: Tensor, updates: Tensor) -> None:

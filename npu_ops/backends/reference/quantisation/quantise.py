@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from npu_ops.backends.interface import kernel
-from npu_ops.formats import hifloat8
+from npu_ops.formats import fp8, hifloat8
 from npu_ops.formats.quantised import HIFLOAT8
 from npu_ops.ops.quantisation import calls
 from npu_ops.ops.quantisation.calls import (
@@ -47,7 +47,7 @@ def to_bytes(values: Tensor, largest: float, dtype: torch.dtype) -> Tensor:
         return hifloat8.encode(values)
     if dtype == torch.int8:
         return values.nan_to_num(0.0).round().to(dtype).view(torch.uint8)
-    return values.to(dtype).view(torch.uint8).masked_fill(values.isnan(), 0x7F)
+    return fp8.to_bytes(values, dtype)
 
 
 def by_ascend_rule(
@@ -98,7 +98,8 @@ def quantise(call: QuantiseCall) -> None:
         unused = (torch.arange(x.shape[2], device=call.device) >= call.live_rows[:, None])[
             ..., None
         ]
-        codes, scales = codes.masked_fill(unused, 0), scales.masked_fill(unused, 0.0)
+        codes = codes.view(torch.int8).masked_fill(unused, 0).view(torch.uint8)  # CANN has no uint8
+        scales = scales.masked_fill(unused, 0.0)
     call.codes.view(torch.uint8).copy_(codes)
     call.scales[:, :, : scales.shape[2]] = scales
 
@@ -107,5 +108,6 @@ def quantise(call: QuantiseCall) -> None:
 def dequantise(call: DequantiseCall) -> None:
     if call.codes.numel() == 0:
         return
-    values = hifloat8.decode(call.codes) if call.codes.dtype == HIFLOAT8 else call.codes.float()
-    call.out.copy_(values * spread(call.scales.float(), call.block, values))
+    decode = hifloat8.decode if call.codes.dtype == HIFLOAT8 else fp8.to_float
+    values = decode(call.codes)
+    call.out.copy_(values * spread(fp8.to_float(call.scales), call.block, values))
