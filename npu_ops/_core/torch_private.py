@@ -36,6 +36,10 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
+def argument_names(overload: torch._ops.OpOverload) -> list[str]:
+    return [each.name for each in overload._schema.arguments]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     shared = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
     return bool(module._forward_hooks or module._forward_pre_hooks or any(shared))

@@ -45,6 +45,48 @@ def test_a2_multiplies_by_a_reciprocal(torch_npu, min_scale):
         assert min_scale or not torch.equal(torch_npu.npu_dynamic_block_quant(x)[0], codes)
 
 
+def nibbles(words):
+    """Each int32's eight signed values, lowest first."""
+    unsigned = (words.numpy().astype(np.int64)[..., None] >> np.arange(0, 32, 4)) & 15
+    return np.where(unsigned > 7, unsigned - 16, unsigned).reshape(*words.shape[:-1], -1)
+
+
+@pytest.mark.parametrize("torch_npu", [None, "A5"], indirect=True)
+@pytest.mark.parametrize(("dst_type", "largest"), [(torch.int8, 127), (torch.quint4x2, 7)], ids=str)
+@pytest.mark.parametrize(
+    ("mode", "axes"), {"pertoken": 2, "perchannel": 1, "pertensor": None}.items()
+)
+@pytest.mark.parametrize("smoothed", [False, True])
+def test_each_mode_in_int8_and_int4(torch_npu, dst_type, largest, mode, axes, smoothed):
+    x = gaussian(2, 5, 24)
+    smooth = gaussian(1, 5 if mode == "perchannel" else 24)[0] if smoothed else None
+    values = x.float().numpy()
+    if smoothed:
+        values = values * smooth.float().numpy().reshape((5, 1) if mode == "perchannel" else 24)
+    scale = np.abs(values).max(axes, keepdims=True) / np.float32(largest)
+    for module in (torch_npu, torch.ops.npu):
+        codes, scales = module.npu_dynamic_quant(
+            x, smooth_scales=smooth, dst_type=dst_type, quant_mode=mode
+        )
+        assert codes.is_contiguous()
+        assert codes.dtype == (torch.int32 if largest == 7 else torch.int8)
+        unpacked = nibbles(codes) if largest == 7 else codes
+        np.testing.assert_array_equal(unpacked, np.rint(values / scale))
+        assert scales.tolist() == (scale.squeeze(axes) if axes else scale.flatten()).tolist()
+
+
+@pytest.mark.parametrize("torch_npu", ["A2"], indirect=True)
+def test_int4_with_groups(torch_npu):
+    x, smooth = torch.tensor([[7, -7, 1, 0, 0, 0, 0, -2]] * 2).half(), torch.ones(2, 8).half()
+    smooth[1] = -2
+    codes, scales = torch_npu.npu_dynamic_quant(
+        x, smooth_scales=smooth, group_index=torch.tensor([1, 2]).int(), dst_type=torch.quint4x2
+    )
+    assert (codes.tolist(), scales.tolist()) == ([[0xE0000197 - 2**32], [0x20000F79]], [1, 2])
+    with pytest.raises(ParametersInvalid, match=r"input: .*multiple of 8 channels.*got 7"):
+        torch_npu.npu_dynamic_quant(x[:, :7], dst_type=torch.quint4x2)
+
+
 BLOCK, ROW = "npu_dynamic_block_quant", "npu_dynamic_quant"
 GROUPS = {"smooth_scales": X[:2], "group_index": torch.tensor([1, 4], dtype=torch.int32)}
 
@@ -67,7 +109,8 @@ GROUPS = {"smooth_scales": X[:2], "group_index": torch.tensor([1, 4], dtype=torc
         (BLOCK, X, {"round_mode": "RINT"}, "A2 A3 A5", "round_mode: expected rint, got RINT"),
         (ROW, X, {"dst_type": 291}, "A2 A3", "dst_type: expected int8, got float8_e5m2"),
         (ROW, X, {"dst_type": 290, "dst_type_max": 15}, "A2 A3", "dst_type: .*got hifloat8"),
-        (ROW, X, {"dst_type": 290, "dst_type_max": 16}, "A2 A3 A5", "dst_type"),
+        (ROW, X, {"dst_type": 290, "dst_type_max": 16}, "A2 A3", "dst_type"),
+        (ROW, X, {"quant_mode": "perchannel"}, "A2 A3", "quant_mode: expected pertoken"),
         (ROW, X.float(), {}, "A2 A3 A5", "input: .*got float32"),
         (ROW, X, {"quant_mode": "pertensor"}, "A2 A3", "quant_mode: expected pertoken"),
         (ROW, X, {"smooth_scales": X[0].float()}, "A2 A3 A5", "smooth_scales: expected bfloat16"),

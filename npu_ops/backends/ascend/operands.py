@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from npu_ops._core.constraints import listed
+from npu_ops.formats import fp8
 from npu_ops.ops.indexer.calls import IndexerInputs
 
-_LARGEST_INT32 = torch.iinfo(torch.int32).max
+_AFTER_ALL = (1 << 29) - 1  # what -1 keeps of its bits, which is past every position
 
 
 def unsupported_key_scale(inputs: IndexerInputs, dtypes: tuple[torch.dtype, ...]) -> str | None:
@@ -40,9 +41,9 @@ def head_factors(
 
 
 def head_product(inputs: IndexerInputs, dtype: torch.dtype) -> Tensor:
-    product = inputs.weights.float()
+    product = fp8.to_float(inputs.weights)
     if inputs.query_scale is not None:
-        product = product * inputs.query_scale.float()
+        product = product * fp8.to_float(inputs.query_scale)
     if dtype == torch.float16 and not inputs.ascend_rounding:
         # A positive factor on a whole row keeps its order, and this one keeps it in fp16's range.
         largest = product.abs().amax(-1, keepdim=True)
@@ -51,5 +52,12 @@ def head_product(inputs: IndexerInputs, dtype: torch.dtype) -> Tensor:
 
 
 def by_rising_position(indices: Tensor) -> Tensor:
-    rising = (indices & _LARGEST_INT32).sort().values  # -1 becomes the largest
-    return rising.masked_fill(rising == _LARGEST_INT32, -1)
+    return indices.gather(-1, rising_order(indices))
+
+
+def rising_order(indices: Tensor) -> Tensor:
+    """The order that sorts int32 positions, with -1 last.
+
+    A2 and A3 sort integers on the AI CPU. With bit 29 set, these bits are normal floats that rise.
+    """
+    return ((indices & _AFTER_ALL) + (1 << 29)).view(torch.float32).argsort(dim=-1)

@@ -7,6 +7,6 @@ BACKEND = Backend(
     name="torch_npu",
     device_type="npu",
     unusable=vendor.unusable,
-    detail=lambda: f"the vendor's operators, on {vendor.chip().name}",
+    detail=vendor.detail,
     simulator=vendor.stand_in,
 )

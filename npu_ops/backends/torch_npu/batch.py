@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from npu_ops.layout import Batch, Placement
 
-_NO_MASK, _CAUSAL = 0, 3
+NO_MASK, _CAUSAL = 0, 3
 
 
 def keywords(batch: Batch, key_suffix: str) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def keywords(batch: Batch, key_suffix: str) -> dict[str, Any]:
         "block_table": None if keys.table is None else keys.table.clamp(0, keys.outer - 1).int(),
         "layout_query": _layout(queries),
         f"layout_{key_suffix}": _layout(keys),
-        "sparse_mode": _CAUSAL if batch.causal else _NO_MASK,
+        "sparse_mode": _CAUSAL if batch.causal else NO_MASK,
     }
 
 
@@ -40,5 +41,6 @@ def _lengths(placement: Placement) -> Tensor | None:
     """int32, clamped so that the kernel stays inside the tensor, and for TND cumulative."""
     if placement.lens is None:
         return None
-    lens = placement.lens.clamp(0, placement.capacity)
-    return (lens.cumsum(0).clamp(max=placement.capacity) if placement.packed else lens).int()
+    most = placement.capacity
+    lens = placement.lens.clamp(0, most).int()
+    return lens.cumsum(0, dtype=torch.int32).clamp(0, most) if placement.packed else lens

@@ -5,18 +5,21 @@ from torch import Tensor
 
 from npu_ops._core.constraints import first_reason
 from npu_ops.backends.ascend import operands
-from npu_ops.backends.ascend.chips import HALVES
+from npu_ops.backends.ascend.chips import HALVES, INDEXER, QUANTISED_INDEXER
 from npu_ops.backends.interface import AllocatedOutputs, kernel
-from npu_ops.backends.torch_npu import batch, vendor
+from npu_ops.backends.torch_npu import batch, caches, heads, vendor
+from npu_ops.formats import fp8
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
 _PER_TOKEN_AND_HEAD = 0
 
 
 def _operator(inputs: IndexerInputs) -> str:
-    return (
-        "npu_lightning_indexer" if inputs.query.dtype in HALVES else "npu_quant_lightning_indexer"
-    )
+    return INDEXER if inputs.query.dtype in HALVES else QUANTISED_INDEXER
+
+
+def _heads(inputs: IndexerInputs) -> int:
+    return heads.fitted(inputs.query.shape[2], vendor.chip().indexer_heads(inputs.query.dtype))
 
 
 def _unsupported_reason(call: IndexerCall) -> str | None:
@@ -24,10 +27,13 @@ def _unsupported_reason(call: IndexerCall) -> str | None:
         return None
     assert call.indices is not None
     inputs, chip = call.inputs, vendor.chip()
-    dtype, (_, _, heads, width) = inputs.query.dtype, inputs.query.shape
-    page_size = batch.page_size(inputs.batch)
+    dtype, width, page_size = (
+        inputs.query.dtype,
+        inputs.query.shape[3],
+        batch.page_size(inputs.batch),
+    )
     return first_reason(
-        chip.unsupported_indexer(dtype, heads, width, page_size, call.indices.shape[-1]),
+        chip.unsupported_indexer(dtype, _heads(inputs), width, page_size, call.indices.shape[-1]),
         operands.unsupported_key_scale(
             inputs, tuple(each[2] for each in chip.factors.get(dtype, ()))
         ),
@@ -43,13 +49,13 @@ def run(call: IndexerCall) -> AllocatedOutputs | None:
         call.select_nothing()
         return None
     assert call.indices is not None
-    inputs, queries, keys = call.inputs, call.inputs.batch.queries, call.inputs.batch.keys
+    inputs, queries = call.inputs, call.inputs.batch.queries
     options = batch.keywords(inputs.batch, "key")
     options["sparse_count"] = call.indices.shape[-1]
     query_lens = options["actual_seq_lengths_query"]
-    pair = batch.laid_out(inputs.query, queries), batch.laid_out(inputs.key, keys)
+    pair = _by_head(inputs, inputs.query), _by_key(inputs, inputs.key)
     if inputs.query.dtype in HALVES:
-        weights = batch.laid_out(_float_weights(inputs), queries)
+        weights = _by_head(inputs, _float_weights(inputs))
         indices, _ = vendor.call(_operator(inputs), *pair, weights, **options)
     else:
         modes = _PER_TOKEN_AND_HEAD, _PER_TOKEN_AND_HEAD
@@ -60,6 +66,17 @@ def run(call: IndexerCall) -> AllocatedOutputs | None:
         outside = torch.arange(queries.inner, dtype=torch.int32, device=call.device) >= ends
         indices.masked_fill_(outside[..., None, None], -1)
     return AllocatedOutputs(indices if call.sorted else operands.by_rising_position(indices))
+
+
+def _by_head(inputs: IndexerInputs, tensor: Tensor) -> Tensor:
+    return batch.laid_out(heads.padded(tensor, _heads(inputs)), inputs.batch.queries)
+
+
+def _by_key(inputs: IndexerInputs, cache: Tensor) -> Tensor:
+    readable = caches.in_place(cache, inputs.batch.keys, _operator(inputs))
+    if readable is None:
+        readable = fp8.as_indexable(cache).contiguous().view(cache.dtype)
+    return batch.laid_out(readable, inputs.batch.keys)
 
 
 def _float_weights(inputs: IndexerInputs) -> Tensor:
@@ -75,6 +92,5 @@ def _factors(inputs: IndexerInputs) -> tuple[Tensor, Tensor, Tensor]:
     choices = vendor.chip().factors[inputs.query.dtype]
     dtypes = next(each for each in choices if given is None or given.dtype == each[2])
     weights, query_scale = operands.head_factors(inputs, dtypes[0], dtypes[1])
-    queries, keys = inputs.batch.queries, inputs.batch.keys
-    key_scale = batch.laid_out(operands.key_scale(inputs, dtypes[2]), keys)
-    return batch.laid_out(weights, queries), batch.laid_out(query_scale, queries), key_scale
+    key_scale = _by_key(inputs, operands.key_scale(inputs, dtypes[2]))
+    return _by_head(inputs, weights), _by_head(inputs, query_scale), key_scale

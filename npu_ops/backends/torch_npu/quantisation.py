@@ -16,7 +16,7 @@ def _unsupported_blocks(call: QuantiseCall) -> str | None:
         return None
     dtypes, block = (call.x.dtype, call.codes.dtype), _block(call)
     limit = vendor.chip().unsupported_block_quant(*dtypes, *block, _dst_type_max(call))
-    return first_reason(limit, vendor.missing_reason(_BY_BLOCK))
+    return first_reason(limit, vendor.missing_reason(_BY_BLOCK, _variant(call)))
 
 
 @kernel(
@@ -35,6 +35,7 @@ def by_block(call: QuantiseCall) -> AllocatedOutputs | None:
     results = vendor.call(
         _BY_BLOCK,
         x,
+        variant=_variant(call),
         min_scale=call.rule.min_scale,
         round_mode=FORMATS[call.codes.dtype].round_mode,
         row_block_size=rows,
@@ -47,10 +48,13 @@ def by_block(call: QuantiseCall) -> AllocatedOutputs | None:
 def _unsupported_rows(call: QuantiseCall) -> str | None:
     if call.x.numel() == 0:
         return None
-    if call.group_ends is not None and len(call.group_ends) > call.x.shape[:-1].numel():
+    groups = 1 if call.group_ends is None else len(call.group_ends)
+    if groups > call.x.shape[:-1].numel():
         return "it takes no more groups than rows"
     dtypes = call.x.dtype, None if call.smooth is None else call.smooth.dtype, call.codes.dtype
-    limit = vendor.chip().unsupported_dynamic_quant(*dtypes, _mode(call), _dst_type_max(call))
+    limit = vendor.chip().unsupported_dynamic_quant(
+        *dtypes, _mode(call), _dst_type_max(call), groups
+    )
     return first_reason(limit, vendor.missing_reason(_BY_ROW, _variant(call)))
 
 
@@ -99,4 +103,4 @@ def _mode(call: QuantiseCall) -> str:
 
 
 def _variant(call: QuantiseCall) -> str:
-    return "dst_type_max" if _dst_type_max(call) else _mode(call)
+    return "dst_type_max" if _dst_type_max(call) else "quant_mode" if call.per_tensor else ""

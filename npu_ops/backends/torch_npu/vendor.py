@@ -1,4 +1,4 @@
-"""The installed torch_npu: whether it works, its chip, and which operators its CANN has."""
+"""The installed torch_npu: whether it works, its chip and CANN, and which operators they have."""
 
 import functools
 import importlib
@@ -6,8 +6,13 @@ import re
 import sys
 from typing import Any
 
-from npu_ops.backends.ascend.chips import CHIPS, Chip
+import torch
+from torch import Tensor
+
+from npu_ops._core.torch_private import argument_names
+from npu_ops.backends.ascend.chips import CANN_VERSIONS, CHIPS, Chip, chip_for
 from npu_ops.backends.interface import KernelMissing
+from npu_ops.formats import fp8
 
 # torch_npu can be asked for neither; it says so when the operator is called.
 _CANN_LACKS_IT = re.compile(r"aclnn\w+GetWorkspaceSize not (in|found)|check CANN version")
@@ -42,24 +47,52 @@ def stand_in() -> str | None:
     return "stand-in" if getattr(sys.modules.get("torch_npu"), "IS_STAND_IN", False) else None
 
 
+def detail() -> str:
+    virtual = getattr(sys.modules["torch_npu"], "IS_VIRTUAL", False)
+    return f"the vendor's operators, on {'a virtual ' * virtual}{chip().label}"
+
+
 def chip() -> Chip:
-    found = _chip_of(sys.modules["torch_npu"].npu.get_soc_version())
+    npu = sys.modules["torch_npu"].npu
+    try:
+        version = npu.utils.get_cann_version()
+    except AttributeError:  # an old torch_npu
+        version = ""
+    return _limits(npu.get_soc_version(), version)
+
+
+@functools.cache
+def _limits(soc_version: int, cann_version: str) -> Chip:
+    """Those of the newest CANN that we know and that is no newer; or else of the oldest."""
+    found = _chip_of(soc_version)
     assert found is not None
-    return found
+    known = (each for each in CANN_VERSIONS if _numbers(each) <= _numbers(cann_version))
+    return chip_for(found.name, max(known, key=_numbers, default=CANN_VERSIONS[0]))
+
+
+def _numbers(version: str) -> list[int]:
+    """Versions look like "9.1.0", "9.2.0-beta.1" or "8.3.RC1". An unknown one is ""."""
+    return [int(each) for each in re.findall(r"\d+", version)[:2]]
 
 
 def _chip_of(soc_version: int) -> Chip | None:
     return next((chip for chip in CHIPS.values() if soc_version in chip.soc_versions), None)
 
 
+def to_float(codes: Tensor) -> Tensor:
+    return codes.float() if codes.dtype in chip().codes else fp8.to_float(codes)
+
+
 def missing_reason(operator: str, variant: str = "") -> str | None:
+    """`variant` is a keyword that only newer releases have, and that needs a newer kernel."""
     if not hasattr(sys.modules["torch_npu"], operator):
         return f"this torch_npu has no {operator}"
-    return _lacking.get((operator, variant))
+    if variant and variant not in argument_names(getattr(torch.ops.npu, operator).default):
+        return f"this torch_npu's {operator} has no {variant}"
+    return _lacking.get((operator, "")) or _lacking.get((operator, variant))
 
 
 def call(operator: str, *arguments: Any, variant: str = "", **options: Any) -> Any:
-    """`variant` names options that CANN serves with a newer kernel, which it may lack."""
     try:
         return getattr(sys.modules["torch_npu"], operator)(*arguments, **options)
     except RuntimeError as error:

@@ -8,7 +8,7 @@ from torch import Tensor
 import npu_ops
 from npu_ops._core import checks
 from npu_ops._core.constraints import unsupported
-from npu_ops.backends.ascend.chips import ABSORBED_MLA, PER_TILE
+from npu_ops.backends.ascend.chips import ABSORBED_MLA, ATTENTION, PER_TILE, QUANTISED_ATTENTION
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
 from npu_ops.formats import quantised as formats
@@ -16,6 +16,8 @@ from npu_ops.layout import describe_batch, from_canonical, to_canonical
 
 _VENDOR_NAMES = {"indices": "sparse_indices", "scale": "scale_value"} | _lengths.names("kv")
 _SHARP = 2.0**30  # the log-sum-exp of logits this much larger is their maximum
+# With blocks up to this size, the kernel gathers the keys once, and uses them as the values too.
+_LARGEST_GATHERED_BLOCK = 4
 
 
 def npu_sparse_flash_attention(
@@ -51,13 +53,16 @@ def npu_sparse_flash_attention(
         given = _chip.tensors(query_rope=query_rope, key_rope=key_rope) | {"key": key}
         for name, tensor in given.items():
             _chip.require(name, tensor.dtype, (query.dtype,))
-        if value is not None and _chip.has_values(value) and not value.is_set_to(key):
-            _chip.enforce(
-                _chip.current.first_limit("value: expected the same tensor as key, got another")
-            )
+        if value is not None:
+            _chip.require("value", value.dtype, (key.dtype,))
+            _chip.require("value's shape", list(value.shape), (list(key.shape),))
+        caches = {"key": key, "value": value, "key_rope": key_rope}
+        _chip.require_no_gaps(ATTENTION, block_table is not None, **caches)
         if block_table is not None:
             _chip.require("return_softmax_lse, with PA_BSND", with_lse, (False,))
     _enforce_limits(inputs, sparse_block_size, attention_mode, quantised=False)
+    if _chip.current is not None and sparse_block_size <= _LARGEST_GATHERED_BLOCK:
+        inputs["value"] = key
 
     with _chip.renaming(_VENDOR_NAMES):
         inputs["indices"] = _positions(inputs, sparse_indices, sparse_block_size)
@@ -116,6 +121,10 @@ def npu_kv_quant_sparse_flash_attention(
     checks.check_dtype("query", query.dtype, (torch.float16, torch.bfloat16))
     if _chip.current is not None:
         _chip.require("key", key.dtype, _chip.current.attended_codes)
+        _chip.require_no_gaps(QUANTISED_ATTENTION, block_table is not None, key=key)
+        if _chip.has_cann() and key.dtype == formats.HIFLOAT8:
+            entries = checks.as_tensor("sparse_indices", sparse_indices).shape[-1:].numel()
+            _chip.require("sparse_indices' last axis, with hifloat8", entries, (2048,))
 
     lens = actual_seq_lengths_query, actual_seq_lengths_kv
     inputs = _lengths.batch_keywords(query, *lens, block_table, layout_query, layout_kv, "kv")
@@ -148,7 +157,10 @@ def _enforce_limits(inputs: dict[str, Any], block: int, mode: int, quantised: bo
     widths = query.shape[-1], inputs["query_rope"].shape[-1:].numel()
     sizes = query.shape[-2], key.shape[-2], *widths, page_size
     _chip.require("attention_mode", mode, (ABSORBED_MLA,))
-    _chip.enforce(chip.unsupported_attention(query.dtype, *sizes, inputs.get("sinks") is not None))
+    sinks = inputs.get("sinks")
+    _chip.enforce(chip.unsupported_attention(query.dtype, *sizes, sinks is not None, quantised))
+    if _chip.has_cann() and sinks is not None:
+        _chip.require("sinks", checks.as_tensor("sinks", sinks).dtype, (torch.float32,))
     most = min(16, chip.sparse_block) if quantised else chip.sparse_block
     blocks = [1 << i for i in range(most.bit_length()) if (page_size or 0) % (1 << i) == 0]
     _chip.require("sparse_block_size", block, blocks)
@@ -157,6 +169,10 @@ def _enforce_limits(inputs: dict[str, Any], block: int, mode: int, quantised: bo
 def _positions(inputs: dict[str, Any], entries: Tensor, block: int) -> Tensor:
     """Spell out the tokens of the entries that the chip would read."""
     _chip.require_int32("sparse_indices", checks.as_tensor("sparse_indices", entries))
+    if _chip.has_cann() and entries.numel() == 0:
+        checks.refuse(
+            "sparse_indices", "a tensor that is not empty", f"shape {list(entries.shape)}"
+        )
     if _chip.current is None and block == 1:
         return entries
     layout, table = inputs["layout"], inputs["block_table"]

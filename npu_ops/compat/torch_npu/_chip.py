@@ -36,6 +36,21 @@ def require_int32(name: str, value: object) -> None:
         require(name, checks.as_tensor(name, value).dtype, (torch.int32,))
 
 
+def has_cann() -> bool:
+    """Some limits apply only then, since code that names a chip alone has always passed them."""
+    return current is not None and current.cann is not None
+
+
+def require_no_gaps(operator: str, paged: bool, **caches: Tensor | None) -> None:
+    if current is None or operator not in current.refuses_gaps:
+        return
+    expected = "contiguous pages" if paged else "a contiguous tensor"
+    for name, cache in caches.items():
+        if cache is not None and not (cache[:1] if paged and cache.ndim else cache).is_contiguous():
+            got = f"shape {list(cache.shape)} with strides {list(cache.stride())}"
+            enforce(current.first_limit(f"{name}: expected {expected}, got {got}"))
+
+
 def tensors(**given: object) -> dict[str, Any]:
     return {name: checks.as_tensor(name, value) for name, value in given.items()}
 
@@ -75,9 +90,6 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def backend() -> str | None:
-    """The torch_npu back end calls the stand-in, which must not call it back."""
-    return (
-        "reference"
-        if os.environ.get("NPU_OPS_BACKEND", "").strip().lower() == "torch_npu"
-        else None
-    )
+    """The Ascend back ends call the stand-in, which must not call them back."""
+    forced = os.environ.get("NPU_OPS_BACKEND", "").strip().lower()
+    return "reference" if forced in ("torch_npu", "pypto") else None

@@ -8,7 +8,7 @@ from torch import Tensor
 import npu_ops
 from npu_ops._core import checks
 from npu_ops._core.constraints import listed, unsupported
-from npu_ops.backends.ascend.chips import HALVES
+from npu_ops.backends.ascend.chips import HALVES, INDEXER, QUANTISED_INDEXER
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
 
@@ -48,6 +48,7 @@ def npu_lightning_indexer(
         if block_table is not None:
             _chip.require("return_value, with PA_BSND", return_value, (False,))
         _enforce_shapes(inputs, sparse_count)
+        _chip.require_no_gaps(INDEXER, block_table is not None, key=key)
     indices, values = _select(inputs, sparse_count, checks.as_flag("return_value", return_value))
     return indices, query.new_empty(0) if values is None else values.to(query.dtype)
 
@@ -88,6 +89,8 @@ def npu_quant_lightning_indexer(
     if _chip.current is not None:
         _enforce_shapes(inputs, sparse_count)
         _enforce_factors(query.dtype, weights, query_dequant_scale, key_dequant_scale)
+        caches = {"key": key, "key_dequant_scale": key_dequant_scale}
+        _chip.require_no_gaps(QUANTISED_INDEXER, block_table is not None, **caches)
     inputs["query"] = _chip.decoded("query_dtype", query_dtype, query)
     inputs["key"] = _chip.decoded("key_dtype", key_dtype, key)
     return _select(inputs, sparse_count, False)[0]

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 from typing import NoReturn
 
 from npu_ops.backends.ascend.chips import Chip
-from npu_ops.compat.torch_npu import _chip
+from npu_ops.compat.torch_npu import _chip, _utils
 
+utils = _utils
 config = SimpleNamespace(allow_internal_format=False)
 
 

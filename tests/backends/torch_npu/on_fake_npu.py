@@ -133,6 +133,7 @@ if __name__ == "__main__":
     report = {}
     for chip, version in {"A2": 223, "A3": 253, "A5": 260}.items():
         npu = SimpleNamespace(is_available=lambda: True, get_soc_version=lambda v=version: v)
+        npu.utils = SimpleNamespace(get_cann_version=lambda: "9.2.0")
         operators = {name: getattr(torch.ops.npu, name) for name in OPERATORS}
         sys.modules["torch_npu"] = SimpleNamespace(npu=npu, **operators)
         report[chip] = {name: served_by(op, arguments) for name, op, arguments in calls()}

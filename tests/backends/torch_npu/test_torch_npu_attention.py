@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import npu_ops
-from npu_ops import BackendUnavailable, ParametersInvalid, compat
+from npu_ops import BackendUnavailable, ParametersInvalid
+from npu_ops.backends.ascend.chips import CANN_VERSIONS
+from npu_ops.backends.torch_npu import attention, vendor
 
 from support.inputs.attention import (
     FP8,
@@ -16,7 +18,8 @@ from support.inputs.attention import (
     packed,
     stored,
 )
-from support.inputs.indexer import LAYOUTS
+from support.inputs.indexer import LAYOUTS, scattered
+from support.playing import playing
 
 on = lambda *chips: pytest.mark.parametrize("torch_npu", chips, indirect=True)  # noqa: E731
 
@@ -28,26 +31,72 @@ def without_repeats(request):
     return request
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_calls_match_the_oracle(seed):
     pick = random.Random(seed)
     torch.manual_seed(seed)
-    chip, dtype = pick.choice(["A2", "A3", "A5"]), pick.choice([torch.bfloat16, torch.half])
-    code = pick.choice([None, None, torch.int8, FP8 if chip == "A5" else None])
-    page_size = 16 if code else pick.choice([None, 32])
-    shape = {"heads": 3 if chip == "A5" else 2, "dtype": dtype, "cache_dtype": code}
+    dtype = pick.choice([torch.bfloat16, torch.half])
+    kind = pick.choice(
+        ["two", "two", "one", "halves", "ascend_mla", "ascend_mla", "flashmla", "codes"]
+    )
+    code = None if kind in ("two", "one", "halves") else pick.choice([torch.int8, FP8])
+    page_size = pick.choice([16, 16, 5] if "mla" in kind else [None, 32, 5])
+    shape = {"heads": pick.choice([2, 3]), "dtype": dtype, "cache_dtype": code}
     requests = [
         without_repeats(mla_request(pick.choice([0, 3, 40]), pick.choice([0, 1, 3]), **shape))
         for _ in range(pick.randint(1, 3))
     ]
     index_dtype = pick.choice([torch.int32, torch.long])
     given = stored(requests, pick.choice(LAYOUTS), page_size, pick.randint(0, 2), index_dtype)
-    sinks = torch.randn(3) if chip == "A5" and not code and pick.random() < 0.5 else None
-    options = {"sinks": sinks, "return_lse": not page_size and sinks is None}
+    if "mla" in kind:
+        given = packed(given, kind)
+    elif kind in ("one", "halves"):
+        rows = torch.cat([given["key"], given["key_rope"]], -1)
+        given |= {"key": rows[..., :512], "value": rows[..., :512], "key_rope": rows[..., 512:]}
+        if kind == "one":
+            query = torch.cat([given["query"], given["query_rope"]], -1)
+            given |= {"query": query, "key": rows, "query_rope": None, "key_rope": None}
+    elif pick.random() < 0.5:
+        given |= {x: scattered(given[x], pick) for x in ("key", "key_rope", "query")}
+        given["value"] = given["key"]
+    sinks = torch.randn(shape["heads"]) if pick.random() < 0.3 else None
+    options = {"sinks": sinks, "return_lse": pick.random() < 0.4}
     options |= {"causal": pick.random() < 0.7, "backend": "torch_npu"}
-    with compat.install(chip):
-        given = packed(given, "ascend_mla") if code else given
+    with playing(pick.choice(["A2", "A3", "A5"]), pick.choice(CANN_VERSIONS)):
         assert_attends_as_oracle(requests, given, 0.04, **options)
+
+
+@on("A2")
+def test_rows_are_gathered_a_few_at_a_time(torch_npu, monkeypatch):
+    monkeypatch.setattr(attention, "_GATHERED_AT_ONCE", 24)
+    torch.manual_seed(0)
+    requests = [mla_request(40, queries, cache_dtype=torch.int8) for queries in (3, 2)]
+    for with_lse in (False, True):
+        given = stored(requests, "TND", 16)
+        assert_attends_as_oracle(requests, given, 0.04, return_lse=with_lse, backend="torch_npu")
+
+
+@on("A5")
+@pytest.mark.parametrize("lacking", ["torch_npu", "CANN", None])
+def test_sinks_go_to_the_vendor_only_if_it_has_them(torch_npu, monkeypatch, lacking):
+    def recorded(*arguments, **options):
+        with_sinks.append("sinks" in options)
+        if "sinks" in options and lacking == "CANN":
+            raise RuntimeError("aclnnSparseFlashAttentionV2GetWorkspaceSize not in libopapi.so")
+        return real(*arguments, **options)
+
+    with_sinks, real = [], torch_npu.npu_sparse_flash_attention
+    monkeypatch.setattr(torch_npu, real.__name__, recorded)
+    monkeypatch.setattr(vendor, "_lacking", {})
+    if lacking == "torch_npu":
+        monkeypatch.setattr(vendor, "argument_names", lambda overload: ["query"])
+    torch.manual_seed(0)
+    requests = [mla_request(30, 2)]
+    for sinks in (torch.randn(4), torch.randn(4), None):
+        options = {"sinks": sinks, "return_lse": False, "backend": "torch_npu"}
+        assert_attends_as_oracle(requests, stored(requests, page_size=16), 0.04, **options)
+    expected = {"torch_npu": [0, 0, 0], "CANN": [1, 0, 0, 0], None: [1, 1, 0]}
+    assert with_sinks == expected[lacking]
 
 
 @on("A2")
@@ -67,22 +116,17 @@ def test_rows_with_no_key_do_not_depend_on_the_vendor(torch_npu, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "change", "reason"),
     [
-        ({"heads": 3}, {}, r"heads: expected 1, 2, 4, .*got 3 \(the limit on A2\)"),
+        ({"heads": 129}, {}, r"heads: expected 1, 2, 4, .*got 129 \(the limit on A2 "),
         ({"dtype": torch.float32}, {}, "query: expected float16 or bfloat16"),
         ({"width": 256}, {}, "channels: expected 512, got 256"),
-        ({"rope": 0}, {}, "needs query_rope"),
+        ({"rope": 0}, {}, "channels, with no query_rope: expected 576, got 512"),
+        ({"rope": 0, "width": 576}, {}, r"needs value to be key\[..., :512]"),
         ({"value_width": 512}, {}, "needs value to be key"),
         ({"cache_dtype": torch.half}, {}, "key: expected bfloat16, got float16"),
-        ({"cache_dtype": torch.int8}, {}, 'only as packed_views.cache, "ascend_mla"'),
-        ({"cache_dtype": torch.int8}, "flashmla", 'only as packed_views.cache, "ascend_mla"'),
-        ({"cache_dtype": FP8}, "ascend_mla", "key: expected int8, got float8_e4m3fn"),
-        ({}, {"sinks": torch.ones(4)}, "sinks: expected None"),
-        ({}, {"return_lse": True}, "no lse from pages"),
     ],
 )
 def test_a_call_outside_the_limits_is_refused_with_the_reason(torch_npu, shape, change, reason):
-    given = stored([mla_request(20, 1, **shape)], page_size=16)
-    given = packed(given, change) if isinstance(change, str) else given | change
+    given = stored([mla_request(20, 1, **shape)], page_size=16) | change
     with pytest.raises(BackendUnavailable, match=reason):
         npu_ops.sparse_attention(**given, scale=1, backend="torch_npu")
 
@@ -142,6 +186,20 @@ def test_an_entry_names_a_block_of_tokens(torch_npu):
     request.indices = torch.tensor([[[20, 21, 4, 5, 6, 7]]])
     assert_close(out, requests)
     assert peak.shape == total.shape == (0,)
+
+
+@on("A2")
+@pytest.mark.parametrize("block", [1, 8])
+def test_value_is_read_only_with_large_blocks(torch_npu, block):
+    torch.manual_seed(0)
+    [request] = requests = [mla_request(8, 1)]
+    request.indices = torch.arange(8 // block).view(1, 1, -1)
+    given = vendors(requests) | {"sparse_block_size": block}
+    request.indices = torch.arange(8).view(1, 1, -1)
+    attend = torch_npu.npu_sparse_flash_attention
+    assert_close(attend(**given | {"value": given["key"].clone()})[0], requests)
+    request.value = request.key if block == 1 else -request.key
+    assert_close(attend(**given | {"value": -given["key"]})[0], requests)
 
 
 @on("A2", "A5")
@@ -208,7 +266,8 @@ def test_quantised_attention_reads_656_byte_rows(torch_npu, code, page_size):
         (False, {"attention_mode": 0}, "attention_mode: expected 2, got 0"),
         (False, {"sparse_block_size": 32}, "sparse_block_size: expected 1, 2, 4, 8 or 16, got 32"),
         (False, {"query_rope": None}, "query_rope: expected a tensor"),
-        (False, {"value": torch.zeros(2, 16, 1, 512)}, "value: expected the same tensor as key"),
+        (False, {"value": torch.zeros(2, 16, 1, 512)}, "value: expected bfloat16"),
+        (False, {"value": torch.zeros(2, 16, 1, 8).bfloat16()}, r"value's shape: .*512], got"),
         (False, {"sinks": torch.ones(4)}, "sinks: expected None"),
         (False, {"return_softmax_lse": True}, "with PA_BSND: expected False"),
         (False, {"layout_kv": "BSND"}, "layout_kv: expected TND or PA_BSND"),

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import npu_ops
-from npu_ops import BackendUnavailable, compat, dispatch, testing
+from npu_ops import BackendUnavailable, dispatch, testing
 from npu_ops.backends import BACKENDS
+from npu_ops.backends.ascend.chips import CANN_VERSIONS
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.bench import npu
 from npu_ops.cli import main, targets
@@ -22,6 +23,7 @@ from support.inputs.indexer import (
     stored,
 )
 from support.inputs.quantisation import gaussian
+from support.playing import playing
 
 indexer = partial(npu_ops.lightning_indexer, backend="torch_npu")
 on = partial(pytest.mark.parametrize, "torch_npu", indirect=True)
@@ -35,7 +37,7 @@ def test_random_indexer_calls_select_as_the_oracle(seed):
     dtype, count = pick.choice(dtypes), pick.randint(1, 3)
     lens = [[pick.choice([0, 1, pick.randint(2, most)]) for _ in range(count)] for most in (90, 4)]
     factors = pick.choice([torch.half, torch.bfloat16, torch.float32])
-    requests = random_requests(*lens, 8, 128, dtype, factors=factors, seed=seed)
+    requests = random_requests(*lens, pick.choice([5, 8]), 128, dtype, factors=factors, seed=seed)
     fp32_allowed = dtype == torch.float8_e4m3fn and pick.random() < 0.5
     no_query_scale, no_key_scale = pick.random() < 0.3, dtype.itemsize > 1 or pick.random() < 0.3
     for each in requests:
@@ -49,7 +51,7 @@ def test_random_indexer_calls_select_as_the_oracle(seed):
     rounding = pick.choice(["fp32", "ascend"]) if dtype == torch.int8 else "fp32"
     options = {"causal": pick.random() < 0.7, "rounding": rounding}
     in_order = pick.random() < 0.7
-    with compat.install(chip):
+    with playing(chip, pick.choice(CANN_VERSIONS)):
         indices = indexer(**given, **options, top_k=pick.choice([1, 12]), sorted=in_order)
 
     exact = chip != "A5" and (dtype != torch.int8 or rounding == "ascend")
@@ -150,7 +152,7 @@ def test_out_receives_the_vendors_results(torch_npu):
 @pytest.mark.parametrize(
     ("shape", "change", "reason"),
     [
-        ({"dtype": torch.float8_e4m3fn}, {}, r"query: .*got float8_e4m3fn \(the limit on A2\)"),
+        ({"dtype": torch.float8_e4m3fn}, {}, r"query: .*got float8_e4m3fn \(the limit on A2 "),
         ({"heads": 65}, {}, "heads: expected 1 to 64, got 65"),
         ({}, {"top_k": 4096}, "sparse_count: expected 1 to 2048, got 4096"),
         ({}, {"return_scores": True}, "does not implement return_scores"),
@@ -225,12 +227,12 @@ def test_the_stand_in_is_never_chosen_but_can_be_forced_from_the_environment(
 @on(["A2", "A5"])
 def test_check_passes_and_can_fail(torch_npu, monkeypatch, capsys):
     assert main(["check", "--backend", "torch_npu"]) == 0
-    assert "7 ok, 0 failed" in capsys.readouterr().out
+    assert "8 ok, 0 failed" in capsys.readouterr().out
 
     real = vendor.call
     monkeypatch.setattr(vendor, "call", lambda name, x, *a, **k: real(name, x.roll(1, -1), *a, **k))
     assert main(["check", "--backend", "torch_npu"]) == 1
-    assert "0 ok, 7 failed" in capsys.readouterr().out
+    assert "0 ok, 8 failed" in capsys.readouterr().out
 
 
 @on(["A2"])

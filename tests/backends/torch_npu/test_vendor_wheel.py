@@ -39,9 +39,9 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
     def on_a5(operator, otherwise):
         return operator if chip == "A5" else otherwise
 
-    slow = f".*slow reference .torch_npu: .*the limit on {chip}.; pypto: "
+    slow = f".*slow reference .torch_npu: .*the limit on {chip} with CANN 9.2.; pypto: "
     expected = {
-        "described": f"torch_npu .the vendor's operators, on {chip}.",
+        "described": f"torch_npu .the vendor's operators, on {chip} with CANN 9.2.",
         "unsorted, unmasked": QUANT,
         "128 heads": "pypto indexer_ragged",
         "with scores": ".*slow reference .torch_npu: it .* return_scores; pypto: it does.*",
@@ -57,7 +57,7 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "grouped rows": ROW,
         "fp8 tensor": on_a5(ROW, slow + "it does not implement quant_mode=pertensor."),
         "attention, torch.int8": PACKED,
-        "attention, torch.float8_e4m3fn": on_a5(PACKED, ".*slow reference .*key: expected int8.*"),
+        "attention, torch.float8_e4m3fn": on_a5(PACKED, ATTEND),
         "write": "npu_scatter_nd_update_",
     }
     by_dtype = {
