@@ -137,7 +137,9 @@ def _broadcast_left_side(arguments: Arguments) -> str | None:
 
 def _bitwise_reduction(arguments: Arguments) -> str | None:
     # The dispatcher's boxed ReduceOp has a method where Python's has an attribute.
-    operation = getattr(arguments["reduce_op"], "op", arguments["reduce_op"])
+    operation = arguments["reduce_op"]
+    if hasattr(operation, "op"):
+        operation = operation.op
     number = operation() if isinstance(operation, torch.ScriptMethod) else operation
     came = _BITWISE_REDUCTIONS.get(int(number))
     return came and f"reduce_op must be SUM, AVG, PRODUCT, MIN, MAX or PREMUL_SUM, got {came}"
