@@ -1,5 +1,8 @@
 """PyTorch operators for DeepSeek-V3.2 sparse attention."""
 
+from npu_ops import _torch_import  # noqa: F401 (it must come first)
+
+# isort: split
 from npu_ops import _pickle_names
 from npu_ops.cache import CacheUsage, KVCache, PagedCache, PrefixStore
 from npu_ops.dispatch import describe_backend

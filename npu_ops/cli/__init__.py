@@ -1,4 +1,4 @@
-"""python -m npu_ops info | check | bench"""
+"""python -m npu_ops info | check | bench | run"""
 
 import argparse
 import math
@@ -9,7 +9,7 @@ from npu_ops._core import settings
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
 from npu_ops.bench import SUITES
-from npu_ops.cli import bench, check, info
+from npu_ops.cli import bench, check, info, run
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
 
 
@@ -45,6 +45,11 @@ def _parser() -> argparse.ArgumentParser:
         default=2.0,
         help="time spent on each comparison; more steadies a busy machine (default: %(default)s)",
     )
+    running = commands.add_parser(
+        "run", help="run a program on the virtual NPU", allow_abbrev=False
+    )
+    run.add_arguments(running)
+    running.set_defaults(refuse=running.error)
     return parser
 
 
@@ -57,9 +62,14 @@ def _check_settings() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words, program = [*(sys.argv[1:] if argv is None else argv)], list[str]()
+    if words[:1] == ["run"]:
+        words[1:], program = run.split(words[1:])
+    arguments = _parser().parse_args(words)
     try:
         _check_settings()
+        if arguments.command == "run":
+            return run.run(arguments, program, arguments.refuse)
         if arguments.command == "info":
             return info.run()
         if arguments.command == "check":

@@ -1,7 +1,8 @@
-"""Puts the stand-in where code looks for torch_npu, and takes it away again."""
+"""Puts the stand-in or the virtual NPU where code looks for torch_npu."""
 
 import importlib
 import inspect
+import os
 import sys
 import types
 import typing
@@ -12,27 +13,44 @@ from typing import Any
 import torch
 
 from npu_ops._core import checks, torch_private
-from npu_ops.backends.ascend.chips import CHIPS
+from npu_ops.backends.ascend.chips import chip_for
 from npu_ops.compat import torch_npu
+from npu_ops.compat.device import children, native
 from npu_ops.compat.torch_npu import _chip
 
 _SCHEMA_TYPES = {torch.Tensor: "Tensor", int: "int", float: "float", str: "str", bool: "bool"}
 _installed = ExitStack()
 
 
-def install(chip: str | None = None) -> AbstractContextManager[object]:
-    """Make `import torch_npu`, `torch.npu` and `torch.ops.npu` give the stand-in.
+def install(
+    chip: str | None = None, *, device: bool = False, cann: str | None = None, devices: int = 1
+) -> AbstractContextManager[object]:
+    """Make `import torch_npu`, `torch.npu` and `torch.ops.npu` work on a machine with no card.
 
-    If the real torch_npu imports, this does nothing.
+    Where the real torch_npu works, this does nothing.
 
     Args:
-        chip: "A2", "A3" or "A5": refuse what that chip refuses, and follow its arithmetic. None
-            accepts whatever our ops accept. Installing again changes the chip.
+        chip: "A2", "A3" or "A5": refuse what that chip refuses, and follow its arithmetic.
+            Installing again changes the chip. With None, the stand-in accepts whatever our ops
+            accept, and the virtual NPU stays the chip that it is, at first "A2".
+        device: Start the virtual NPU, an `npu` device that lasts for the process and that its
+            children inherit. Otherwise the stand-in serves CPU tensors.
+        cann: "9.0", "9.1" or "9.2": also refuse what that version of CANN refuses. The virtual NPU
+            is at first "9.1".
+        devices: How many cards the virtual NPU has at least, up to 16.
 
     Returns:
-        A context manager that undoes this call, for use in a `with` statement.
+        A context manager that undoes this call, for use in a `with` statement. On the virtual NPU,
+        it restores the chip and the version.
     """
-    named = None if chip is None else CHIPS[checks.as_choice("chip", chip, CHIPS)]
+    devices = checks.as_size("devices", devices, 1, native.MOST_DEVICES)
+    if checks.as_flag("device", device) or native.is_loaded:
+        return _install_device(chip, cann, devices)
+    if devices != 1:
+        checks.refuse("devices", "1 without device=True", devices)
+    if chip is None and cann is not None:
+        checks.refuse("chip", "a chip, to go with cann", None)
+    named = None if chip is None else chip_for(chip, cann)
     undo = ExitStack()
     if sys.modules.get("torch_npu") is not torch_npu:
         if _real_one_imports():
@@ -45,9 +63,51 @@ def install(chip: str | None = None) -> AbstractContextManager[object]:
 
 
 def uninstall() -> None:
-    """Undo every `install`. Modules that imported the stand-in keep it, as no particular chip."""
-    _installed.close()
-    _chip.current = None
+    """Undo every `install` of the stand-in. The virtual NPU cannot be taken away.
+
+    Modules that imported the stand-in keep it, as no particular chip.
+    """
+    if not native.is_loaded:
+        _installed.close()
+        _chip.current = None
+
+
+def inherit(needed_by: str | None = None) -> None:
+    """Start the parent's virtual NPU. In a child process, torch calls this as it is imported."""
+    if native.is_loaded:
+        return
+    if settings := os.environ.get(children.VARIABLE):
+        chip, cann, devices = settings.split()
+        install(chip, device=True, cann=cann, devices=int(devices))
+        if children.REPORT_VARIABLE in os.environ:
+            _startup().report_at_exit(even_if_empty=False)
+    elif needed_by is not None:
+        raise ModuleNotFoundError(f"No module named {needed_by!r}", name=needed_by)
+
+
+def report_at_exit() -> None:
+    _startup().report_at_exit(even_if_empty=True)
+
+
+def _startup() -> Any:
+    """Only a program that uses the device pays for importing it."""
+    return importlib.import_module("npu_ops.compat.device.startup")
+
+
+def _install_device(chip: str | None, cann: str | None, devices: int) -> ExitStack:
+    before = native.chip() if native.is_loaded else chip_for("A2", "9.1")
+    named = chip_for(before.name if chip is None else chip, before.cann if cann is None else cann)
+    undo, startup = ExitStack(), _startup()
+    if not native.is_loaded:
+        if hasattr(torch, "npu") and vars(torch)["npu"].is_available():
+            return undo
+        startup.prepare()
+        uninstall()
+        startup.start()
+        before = named
+    startup.configure(named, max(devices, native.device_count))
+    undo.callback(lambda: startup.configure(before, native.device_count))
+    return undo
 
 
 def _restore_chip(chip: Any) -> None:

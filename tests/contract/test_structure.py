@@ -31,7 +31,7 @@ LAYERS = [
     ["backends.reference", "backends.ascend", "_C"],
     ["backends.interface"],
     ["layout", "formats"],
-    ["_core"],
+    ["_core", "_torch_import"],
     ["errors"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
@@ -91,7 +91,7 @@ def test_every_module_says_what_it_is_for():
     assert [name for name, text in docstrings.items() if len((text or "").split()) < 4] == []
 
 
-def test_torchs_private_names_are_in_one_module():
+def test_torchs_private_names_are_in_one_module_and_the_devices_in_another():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
     users = [name for name, path in MODULES.items() if private.search(path.read_text("utf-8"))]
-    assert users == ["npu_ops._core.torch_private"]
+    assert sorted(users) == ["npu_ops._core.torch_private", "npu_ops.compat.device.torch_private"]

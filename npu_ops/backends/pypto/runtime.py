@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from importlib import metadata
 from typing import NamedTuple
 
@@ -28,8 +29,13 @@ def unusable() -> str | None:
     return None if version == VERSION else f"it needs pypto {VERSION}, not {version}"
 
 
+def is_virtual() -> bool:
+    """Whether `npu` tensors are the virtual NPU's, which only the interpreter can serve."""
+    return getattr(sys.modules.get("torch_npu"), "IS_VIRTUAL", False)
+
+
 def unsupported_device(device: torch.device) -> str | None:
     # Without it, PyPTO would run its cost model and leave the outputs unwritten.
-    if device.type != "cpu" and not os.environ.get("ASCEND_HOME_PATH"):
+    if device.type != "cpu" and not (is_virtual() or os.environ.get("ASCEND_HOME_PATH")):
         return "ASCEND_HOME_PATH is not set; source CANN's set_env.sh"
     return None

@@ -1,0 +1,5 @@
+"""Sharing a card's tensors between processes."""
+
+from npu_ops.compat.device.modules import missing
+
+__getattr__ = missing.attribute_finder(__name__)
