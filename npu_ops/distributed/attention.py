@@ -62,7 +62,7 @@ def sparse_attention(
         own = seen & shard.holds(positions)
         args.indices = from_canonical(shard.held_before(positions).where(own, -1), call.layout)
         args.query_lens, args.block_table = batch.queries.lens, call.batch.keys.table
-        args.key_lens = shard.held_before(batch.keys.lengths(query.device))
+        args.key_lens = shard.held_before(batch.keys.lengths(query.device).int())
         local: Any = vars(args) | {"causal": False, "sinks": None, "return_lse": True, "out": None}
         part, lse = npu_ops.sparse_attention(**local)
     lses, outs = ranks.gather(lse, part)

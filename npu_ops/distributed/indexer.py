@@ -11,6 +11,7 @@ from npu_ops._core import checks
 from npu_ops._core.checks import Integers
 from npu_ops._core.op import convert
 from npu_ops._core.outputs import check_output, copy_to_out
+from npu_ops.backends.ascend.operands import rising_order
 from npu_ops.distributed.ranks import Ranks, batch_arguments
 from npu_ops.distributed.shard import Shard, of_whole_requests
 from npu_ops.ops.indexer.inputs import check_and_convert
@@ -53,9 +54,9 @@ def lightning_indexer(
         batch, shard = of_whole_requests(inputs.batch), Shard(ranks.rank, ranks.count, key.shape[1])
         if ranks.checks_values:
             batch.check_values()
-        ranges = shard.held_before(torch.stack(batch.rows(query.device)[1:], -1))
+        ranges = shard.held_before(torch.stack(batch.rows(query.device)[1:], -1).int())
         args.query_lens, args.block_table = batch.queries.lens, inputs.batch.keys.table
-        args.key_lens = shard.held_before(batch.keys.lengths(query.device))
+        args.key_lens = shard.held_before(batch.keys.lengths(query.device).int())
         args.key_ranges = ranges[0] if args.layout == "TND" else ranges
         local: Any = vars(args) | {"causal": False, "return_scores": True, "out": None}
         local["sorted"] = not query.is_cpu  # whichever is cheaper
@@ -69,9 +70,11 @@ def lightning_indexer(
 
 def _best(positions: Tensor, scores: Tensor, *, k: int, sorted: bool) -> tuple[Tensor, Tensor]:
     """In rising position, with the padding last, `topk` breaks ties as one device does."""
-    positions, order = positions.sort()
-    scores = scores.gather(-1, order)
-    chosen = npu_ops.topk(scores, k, (positions != checks.INT32_MAX).sum(-1), sorted=sorted)
+    order = rising_order(positions) if positions.device.type == "npu" else positions.argsort()
+    positions, scores = positions.gather(-1, order), scores.gather(-1, order)
+    chosen = npu_ops.topk(
+        scores, k, (positions != checks.INT32_MAX).sum(-1, dtype=torch.int32), sorted=sorted
+    )
     found, chosen = chosen >= 0, chosen.long().clamp(min=0)
     return positions.gather(-1, chosen).where(found, -1), scores.gather(-1, chosen).where(
         found, -torch.inf

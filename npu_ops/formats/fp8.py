@@ -30,8 +30,11 @@ def to_float(tensor: Tensor) -> Tensor:
 
 def to_bytes(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Round float32 values within the format's range to uint8 codes, with one code for NaN."""
-    if _may_lack_casts(values):
-        return encode(values, dtype)
+    return encode(values, dtype) if _may_lack_casts(values) else cast(values, dtype)
+
+
+def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `to_bytes`, by the device's own cast."""
     codes = values.to(dtype).view(torch.int8)
     return codes.masked_fill(values.isnan(), _NAN).view(torch.uint8)
 

@@ -10,7 +10,7 @@ from npu_ops._core.torch_private import is_alias
 from npu_ops.backends.ascend.chips import ABSORBED_MLA, ATTENTION, PER_TILE, QUANTISED_ATTENTION
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, caches, heads, vendor
-from npu_ops.formats import fp8, packed
+from npu_ops.formats import packed
 from npu_ops.layout import Rows
 from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
@@ -211,7 +211,7 @@ def _gathered(call: SparseCall, outer: Tensor, inner: Tensor) -> tuple[Tensor, T
     if call.key_rope is None:
         return key[:, :_LATENT], key[:, _LATENT:]
     if call.key_scale is not None:
-        scales = fp8.to_float(caches.gather(call.key_scale, outer, inner))
+        scales = vendor.to_float(caches.gather(call.key_scale, outer, inner))
         groups = vendor.to_float(key).view(len(key), scales.shape[1], -1)
         key = (groups * scales[..., None]).flatten(1).to(call.query.dtype)
     return key, caches.gather(call.key_rope, outer, inner)

@@ -2,13 +2,14 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.formats import fp8
 from npu_ops.layout import Placement
 
-_WIDEST_GATHERED_ROW = 4096  # bytes
+_WIDEST_GAP = 1 << 14  # bytes that are worth gathering with a row
 
 
 def in_place(cache: Tensor, keys: Placement, operator: str) -> Tensor | None:
@@ -23,6 +24,16 @@ def in_place(cache: Tensor, keys: Placement, operator: str) -> Tensor | None:
     return cache.as_strided(cache.shape, (cache.stride(0), *within_page))
 
 
+def gather_pages(cache: Tensor, pages: Tensor) -> Tensor:
+    """cache[pages], in any shape."""
+    if cache.is_contiguous():
+        return fp8.as_indexable(cache).index_select(0, pages).view(cache.dtype)
+    if cache[0].is_contiguous():
+        return gather(cache.flatten(1)[:, None, None], pages, torch.zeros_like(pages))
+    inner = torch.arange(cache.shape[1], dtype=pages.dtype, device=pages.device)
+    return gather(cache, *(x.flatten() for x in torch.broadcast_tensors(pages[:, None], inner)))
+
+
 def gather(cache: Tensor, outer: Tensor, inner: Tensor) -> Tensor:
     """cache[outer, inner, 0], for flat indices.
 
@@ -32,7 +43,7 @@ def gather(cache: Tensor, outer: Tensor, inner: Tensor) -> Tensor:
     items = fp8.as_indexable(cache)[:, :, 0]
     (outers, inners, width), (outer_stride, pitch, step) = items.shape, items.stride()
     pitch = pitch if inners > 1 else outer_stride
-    if step == 1 and width <= pitch <= max(width, _WIDEST_GATHERED_ROW // items.itemsize):
+    if step == 1 and 0 <= (pitch - width) * items.itemsize <= _WIDEST_GAP:
         per_outer, offset = outer_stride // pitch, int(items.storage_offset())
         rows, stored = (outers - 1) * per_outer + inners, items.untyped_storage().nbytes()
         column = max(0, offset + rows * pitch - stored // items.itemsize)

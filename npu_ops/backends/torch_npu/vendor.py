@@ -79,8 +79,14 @@ def _chip_of(soc_version: int) -> Chip | None:
     return next((chip for chip in CHIPS.values() if soc_version in chip.soc_versions), None)
 
 
-def to_float(codes: Tensor) -> Tensor:
-    return codes.float() if codes.dtype in chip().codes else fp8.to_float(codes)
+def to_float(tensor: Tensor) -> Tensor:
+    """A chip can cast the formats that it quantises to."""
+    by_table = fp8.is_fp8(tensor.dtype) and tensor.dtype not in chip().codes
+    return fp8.decode(tensor) if by_table else tensor.float()
+
+
+def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return (fp8.cast if dtype in chip().codes else fp8.encode)(values, dtype).view(dtype)
 
 
 def missing_reason(operator: str, variant: str = "") -> str | None:

@@ -122,7 +122,7 @@ def served_by(op, arguments):
     with MODE, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert kinds(op(**{name: faked(x) for name, x in arguments.items()})) == expected
-    [result] = served or [str(each.message) for each in caught]
+    [result] = served or [str(each.message) for each in caught] or ["aten ops alone"]
     return result
 
 

@@ -152,13 +152,9 @@ def test_out_receives_the_vendors_results(torch_npu):
 @pytest.mark.parametrize(
     ("shape", "change", "reason"),
     [
-        ({"dtype": torch.float8_e4m3fn}, {}, r"query: .*got float8_e4m3fn \(the limit on A2 "),
         ({"heads": 65}, {}, "heads: expected 1 to 64, got 65"),
         ({}, {"top_k": 4096}, "sparse_count: expected 1 to 2048, got 4096"),
-        ({}, {"return_scores": True}, "does not implement return_scores"),
-        ({}, {"key_ranges": [[[0, 4]]]}, "does not implement key_ranges"),
-        ({}, {"key_scale": torch.ones(1, 128, 1)}, "key_scale: expected float16, got float32"),
-        ({"dtype": torch.half}, {"key_scale": torch.ones(1, 128, 1)}, "no key_scale"),
+        ({"head_dim": 64}, {}, r"channels: expected 128, got 64 \(the limit on A2 "),
     ],
 )
 def test_a_call_outside_the_limits_is_refused_with_the_reason(torch_npu, shape, change, reason):
@@ -227,12 +223,14 @@ def test_the_stand_in_is_never_chosen_but_can_be_forced_from_the_environment(
 @on(["A2", "A5"])
 def test_check_passes_and_can_fail(torch_npu, monkeypatch, capsys):
     assert main(["check", "--backend", "torch_npu"]) == 0
-    assert "8 ok, 0 failed" in capsys.readouterr().out
+    assert f"{15 if vendor.chip().name == 'A5' else 12} ok, 0 failed" in capsys.readouterr().out
 
     real = vendor.call
     monkeypatch.setattr(vendor, "call", lambda name, x, *a, **k: real(name, x.roll(1, -1), *a, **k))
     assert main(["check", "--backend", "torch_npu"]) == 1
-    assert "0 ok, 8 failed" in capsys.readouterr().out
+    rows = capsys.readouterr().out.splitlines()
+    passed = {row.split()[1] for row in rows if "| ok" in row}
+    assert passed == {"lightning_indexer_scores", "topk"}  # they call no operator of the vendor's
 
 
 @on(["A2"])

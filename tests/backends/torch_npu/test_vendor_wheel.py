@@ -22,6 +22,7 @@ ATTEND, PACKED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attent
 
 
 def python(*arguments, path=(), **settings):
+    path = *path, Path(compat.__file__).parents[2]
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, path))}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -44,7 +45,7 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "described": f"torch_npu .the vendor's operators, on {chip} with CANN 9.2.",
         "unsorted, unmasked": QUANT,
         "128 heads": "pypto indexer_ragged",
-        "with scores": ".*slow reference .torch_npu: it .* return_scores; pypto: it does.*",
+        "with scores": "aten ops alone",
         "decode": QUANT,
         "decode, 64 channels": "pypto indexer_decode",
         "the same, int64": "pypto indexer_ragged",
@@ -64,7 +65,7 @@ def test_npu_tensors_go_to_the_vendor_then_to_pypto_then_to_the_reference(served
         "attention": ATTEND,
         "int8": QUANT,
         "bf16": FLOAT,
-        "fp8": on_a5(QUANT, slow + "it takes only paged int8 keys."),
+        "fp8": on_a5(QUANT, "aten ops alone"),
     }
     for dtype, operator in by_dtype.items():
         for layout in ("BSND", "BNSD", "TND"):

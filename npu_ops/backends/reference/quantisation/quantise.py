@@ -36,7 +36,7 @@ def _divided(values: Tensor, divisor: float) -> Tensor:
     return values / values.new_full((), divisor)
 
 
-def _up_to_power_of_two(sizes: Tensor) -> Tensor:
+def up_to_power_of_two(sizes: Tensor) -> Tensor:
     return ((sizes.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
 
 
@@ -57,7 +57,7 @@ def by_ascend_rule(
     if per_tensor:
         amax = amax.amax().view(1, 1, 1, 1)
     scale = _divided(amax.clamp(min=rule.min_amax), rule.largest_code)
-    scale = (_up_to_power_of_two(scale) if rule.power_of_two else scale).clamp(max=rule.ceiling)
+    scale = (up_to_power_of_two(scale) if rule.power_of_two else scale).clamp(max=rule.ceiling)
     divisor = scale.masked_fill(scale == 0, 1.0)
     quotient = x / (divisor if per_tensor else spread(divisor, block, x))
     return to_bytes(quotient, rule.largest_code, dtype), scale
@@ -73,7 +73,7 @@ def by_fastdeploy_rule(x: Tensor, block: Block, rule: FastDeployRule) -> tuple[T
     span = (amax * shrink).clamp(min=1e-10) * (7 if rule.fine_grained else 1)
     scale = _divided(span, 448)
     if rule.power_of_two:
-        scale = _up_to_power_of_two(scale.nan_to_num(1.0).clamp(min=1e-10))
+        scale = up_to_power_of_two(scale.nan_to_num(1.0).clamp(min=1e-10))
         quotient = x / spread(scale, block, x)
     else:
         quotient = x * 448 / spread(span, block, x)

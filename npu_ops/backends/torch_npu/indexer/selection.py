@@ -1,4 +1,4 @@
-"""Calls the vendor's two lightning indexers. Nothing here reads a tensor's values."""
+"""Selects with the vendor's two lightning indexers, or else from every score."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from npu_ops.backends.ascend import operands
 from npu_ops.backends.ascend.chips import HALVES, INDEXER, QUANTISED_INDEXER
 from npu_ops.backends.interface import AllocatedOutputs, kernel
 from npu_ops.backends.torch_npu import batch, caches, heads, vendor
+from npu_ops.backends.torch_npu.indexer import scores, topk
 from npu_ops.formats import fp8
-from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
+from npu_ops.ops.indexer.calls import SELECTING_OPS, IndexerCall, IndexerInputs
 
 _PER_TOKEN_AND_HEAD = 0
 
@@ -23,8 +24,20 @@ def _heads(inputs: IndexerInputs) -> int:
 
 
 def _unsupported_reason(call: IndexerCall) -> str | None:
-    if call.has_no_work:
+    if call.has_no_work or (_is_plain(call) and _vendors_reason(call) is None):
         return None
+    inputs, scale = call.inputs, call.inputs.key_scale
+    tiled = inputs.key.dtype == torch.int8 and (scale is None or scale.dtype == torch.float16)
+    if _is_plain(call) and tiled and inputs.batch.causal and inputs.batch.keys.table is not None:
+        return _vendors_reason(call)  # our own kernel comes next, and needs no matrix of scores
+    return topk.unsupported_length(inputs.batch.keys.capacity)
+
+
+def _is_plain(call: IndexerCall) -> bool:
+    return call.scores is None and call.inputs.batch.key_ranges is None
+
+
+def _vendors_reason(call: IndexerCall) -> str | None:
     assert call.indices is not None
     inputs, chip = call.inputs, vendor.chip()
     dtype, width, page_size = (
@@ -41,12 +54,10 @@ def _unsupported_reason(call: IndexerCall) -> str | None:
     )
 
 
-@kernel(
-    *SELECTING_OPS, supports=INDEXER_OPTIONS | {"causal"}, unsupported_reason=_unsupported_reason
-)
+@kernel(*SELECTING_OPS, supports=scores.OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: IndexerCall) -> AllocatedOutputs | None:
-    if call.has_no_work:
-        call.select_nothing()
+    if call.has_no_work or not _is_plain(call) or _vendors_reason(call):
+        scores.run(call)
         return None
     assert call.indices is not None
     inputs, queries = call.inputs, call.inputs.batch.queries
