@@ -81,9 +81,13 @@ class Capture {
 
   Stack rehearse(const Step& step, Written& written) {
     const auto& schema = step.op.schema();
+    // Some of the vendor's operators write to arguments that their schemas do not mark.
+    const auto might_write = [&](size_t i) {
+      return may_write(schema, i) || !schema.name().starts_with("aten::");
+    };
     Stack arguments = step.arguments;
     for (size_t i = 0; i < arguments.size(); ++i) {
-      if (!may_write(schema, i)) continue;
+      if (!might_write(i)) continue;
       for_each_tensor(arguments[i], [&](const Tensor& tensor) { add_scratch(tensor.storage()); });
     }
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -91,7 +95,7 @@ class Capture {
         const auto found = scratch_.find(tensor.storage().unsafeGetStorageImpl());
         if (found == scratch_.end()) return tensor;
         Tensor copy = view_of(found->second.copy, tensor);
-        if (may_write(schema, i)) written.emplace_back(tensor, copy);
+        if (might_write(i)) written.emplace_back(tensor, copy);
         return copy;
       });
     }

@@ -73,6 +73,14 @@ inline Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
   });
 }
 
+// torch's own has no memory, which a kernel could not be given.
+inline Tensor efficient_zeros(c10::IntArrayRef size, Optional<c10::ScalarType> dtype,
+                              Optional<c10::Layout> layout, Optional<c10::Device> device,
+                              Optional<bool> pin_memory) {
+  Tensor zeros = empty(size, dtype, layout, device, pin_memory, std::nullopt);
+  return zeros.zero_();
+}
+
 inline Tensor& set_empty(Tensor& self) { return self.set_(self.new_empty({0})); }
 
 // torch_npu answers .double() in float32: torch_npu/csrc/aten/common/ToKernelNpu.cpp.
