@@ -1,11 +1,17 @@
 """The vendor's operators, emulated on CPU tensors. Importing a module declares its operators."""
 
 from npu_ops.compat.device.operators import (  # noqa: F401
+    expert_parallel,
+    fused_experts,
     gating,
     grouped_matmul,
     grouped_swiglu,
+    indexer_prolog,
     latent_cache,
+    mla_preprocess,
+    mla_prolog,
     norms,
+    offload,
     permutation,
     products,
     quant_matmul,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops._core.constraints import Sizes, unsupported
+from npu_ops.compat.device.storage_format import Format, format_of
 from npu_ops.compat.torch_npu import _chip
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -15,7 +16,6 @@ FLOATS = (*HALVES, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT32, BFLOAT16 = (torch.float32,), (torch.bfloat16,)
 INT8, INT32, INT64 = (torch.int8,), (torch.int32,), (torch.int64,)
-_NZ = 29
 # A dtype reaches a schema's `int` as torch's own number, or as 256 + CANN's.
 _NUMBERS = {
     torch.uint8: (0, 260),
@@ -105,10 +105,8 @@ def expect_int8(name: str, tensor: Tensor) -> None:
 
 
 def expect_nz(name: str, weight: Tensor) -> None:
-    from npu_ops.compat.device.storage_format import format_of
-
-    if is_real(weight) and (tag := format_of(weight)) not in (None, _NZ):
-        checks.refuse(name, f"the NZ format, from npu_format_cast({name}, {_NZ})", f"format {tag}")
+    if is_real(weight) and (tag := format_of(weight)) not in (None, Format.FRACTAL_NZ):
+        checks.refuse(name, f"the NZ format, from npu_format_cast({name}, 29)", f"format {tag}")
 
 
 def as_dtype(name: str, number: torch.dtype | int) -> torch.dtype:

@@ -63,8 +63,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         return a.float() @ b.float()
     # Integer matmul has no fast CPU kernel.
     parts = zip(a.split(_EXACT_TERMS, -1), b.split(_EXACT_TERMS, -2), strict=True)
+    first: Tensor
     first, *rest = ((left.float() @ right.float()).int() for left, right in parts)
-    return sum(rest, first)
+    for part in rest:
+        first += part
+    return first
 
 
 def head_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -86,12 +86,12 @@ def npu_grouped_matmul(
 
     joined = (split_item or 0) >= 2
     if joined or len(x) != len(experts):
-        for each in experts:
-            one_of("weight's columns", each["weight"].shape[1], experts[0]["weight"].shape[1:])
+        for other in experts:
+            one_of("weight's columns", other["weight"].shape[1], experts[0]["weight"].shape[1:])
     if len(x) > 1 or group_list is None:
         if len(x) != len(experts):
             checks.refuse("x", f"{len(experts)} tensors, or one and a group_list", len(x))
-        row_scales = per_token_scale or [None] * len(x)
+        row_scales: Sequence[Tensor | None] = per_token_scale or [None] * len(x)
         parts = zip(x, row_scales, experts, strict=True)
         ys = [_multiply(rows, factor, dtype, **expert) for rows, factor, expert in parts]
         return [torch.cat(ys)] if joined else ys

@@ -39,10 +39,11 @@ def npu_quantize(
     if stored in FP8 and chip_name() == "A5":
         not_emulated(f"dtype={stored}")
     one_of("input", input.dtype, FLOATS)
+    factors: tuple[torch.dtype, ...] = FLOATS
+    offsets: tuple[torch.dtype, ...] = (torch.int8, torch.uint8, torch.int32, *FLOATS)
     if div_mode:
         one_of("dtype", stored, _STORED.values())
         checks.check_between("axis", axis, -input.ndim, input.ndim - (scales.numel() > 1))
-        factors, offsets = FLOATS, (torch.int8, torch.uint8, torch.int32, *FLOATS)
     else:
         one_of("dtype", stored, (torch.int8, torch.quint4x2, torch.int32))
         checks.check_between("axis", axis, -min(2, input.ndim))
@@ -73,7 +74,7 @@ def _along(
 def _packed(name: str, codes: Tensor) -> Tensor:
     """Eight codes in an int32, the first in its lowest bits."""
     multiple_of(f"{name}'s last size", codes.shape[-1], 8)
-    nibbles = codes.long().unflatten(-1, (-1, 8)) & 15
+    nibbles: Tensor = codes.long().unflatten(-1, (-1, 8)) & 15
     return (nibbles << torch.arange(0, 32, 4, device=codes.device)).sum(-1).int().contiguous()
 
 
