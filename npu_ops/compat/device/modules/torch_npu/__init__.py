@@ -14,6 +14,7 @@ launch_on_host = host_kernels.launch
 
 Format = storage_format.Format
 get_npu_format = storage_format.get_npu_format
+npu_fusion_attention = missing.not_emulated("torch_npu.npu_fusion_attention")  # for transformers
 # The vendor's dtype constants, such as hifloat8.
 globals().update({name: value for name, value in vars(_stand_in).items() if type(value) is int})
 
