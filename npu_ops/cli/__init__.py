@@ -27,7 +27,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, instruction sets and back ends")
     checking = commands.add_parser("check", help="compare every usable back end with the reference")
-    checking.add_argument(
+    which = checking.add_mutually_exclusive_group()
+    which.add_argument(
+        "--vendor",
+        action="store_true",
+        help="on a card, compare the virtual NPU's operators with the real ones instead",
+    )
+    which.add_argument(
         "--backend",
         type=str.lower,
         choices=BACKENDS,
@@ -72,6 +78,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run.run(arguments, program, arguments.refuse)
         if arguments.command == "info":
             return info.run()
+        if arguments.command == "check" and arguments.vendor:
+            from npu_ops.cli import vendor_check  # its samples would slow every command's start
+
+            return vendor_check.run()
         if arguments.command == "check":
             return check.run(arguments.backend)
         return bench.run(arguments.op, arguments.backend, arguments.json, arguments.seconds)

@@ -17,7 +17,7 @@ from npu_ops.compat.device.operators.permutation import expert_major
 
 
 def expect_member(group: dist.ProcessGroup, **size_and_rank: int) -> None:
-    truths = dist.get_world_size(group), dist.get_rank(group)
+    truths = group.size(), group.rank()
     for (name, value), truth in zip(size_and_rank.items(), truths, strict=True):
         one_of(name, value, (truth,))
 
@@ -49,7 +49,7 @@ class Exchange:
         counts: Tensor | None = None,
     ) -> None:
         """`counts` is [ranks, local experts]: what this rank receives. None asks the others."""
-        ranks = dist.get_world_size(group)
+        ranks = group.size()
         multiple_of("the number of experts", experts, ranks)
         self._group, self._shape = group, ids.shape
         pairs, chosen = active.flatten().nonzero()[:, 0], ids[active].long()

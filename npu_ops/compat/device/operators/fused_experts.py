@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from npu_ops._core import checks
@@ -107,7 +106,7 @@ def dispatch_ffn_combine(
     if weight1[0].dtype != torch.int8:
         x_active_mask, swiglu_limit = None, 0.0
     ranks = group_named(group)
-    experts = len(layers[0]) * dist.get_world_size(ranks)
+    experts = len(layers[0]) * ranks.size()
     active = active_pairs("expert_idx", expert_idx, x_active_mask, len(x), experts)
     expect("probs", probs, expert_idx.shape, FLOAT32)
     expect("out", out, x.shape, (x.dtype,))

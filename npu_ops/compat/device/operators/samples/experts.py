@@ -96,7 +96,7 @@ def _grouped(draw: Draw, name: str) -> Iterator[Sample]:
     yield Sample("dynamic", given | dynamic | {"output_dtype": torch.bfloat16}, ("weight",))
     yield Sample("int32", given | {"output_dtype": torch.int32}, ("weight",))
     static = {"scale": [as_bits(scale)], "bias": [draw.integers(-9999, 9999, 4, 32)]}
-    yield Sample("to int8", given | static | {"output_dtype": torch.int8})
+    yield Sample("to int8", given | static)
     apart = {"x": [draw.bf16(2, 3, 64), draw.bf16(1, 5, 16)], "group_type": -1}
     yield Sample("ungrouped", apart | {"weight": [draw.bf16(64, 32), draw.bf16(16, 48)]})
 
