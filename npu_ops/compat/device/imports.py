@@ -4,7 +4,7 @@ import importlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -15,6 +15,7 @@ REPLACED = {
     "torch.npu": "torch_npu.npu",
     "torch_npu": "torch_npu",
     "torchair": "torchair",
+    "triton.language.extra.cann": "triton_cann",
     "vllm_ascend.vllm_ascend_C": "vllm_ascend_C",
 }
 # A user may well have a module of this name, so ours comes last.
@@ -35,6 +36,34 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+class _Follower(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader, spec.loader_state = self, spec.loader
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        loader = module.__loader__ = module.__spec__.loader = module.__spec__.loader_state
+        loader.exec_module(module)
+        self._action()
+
+
+def after(package: str, action: Callable[[], None]) -> None:
+    """Call `action` once someone else has imported this top-level package."""
+    if sys.modules.get(package) is not None:
+        action()
+    else:
+        sys.meta_path.insert(0, _Follower(package, action))
 
 
 def redirect() -> None:

@@ -18,10 +18,12 @@ from npu_ops.compat.device import (
     imports,
     launches,
     native,
+    recurrent,
     registration,
     storage_format,
     torch_private,
     tracing,
+    triton,
     watchers,
 )
 from npu_ops.compat.device.modules import torch_npu
@@ -41,7 +43,7 @@ def prepare() -> None:
 
 def start() -> None:
     native.load(build.library())
-    for part in (launches, autocast, hccl, host_kernels):
+    for part in (launches, autocast, hccl, host_kernels, recurrent):
         part.register()
     operators = {name: getattr(torch.ops.npu, name) for name in storage_format.register()}
     vars(torch_npu).update(operators | registration.register("npu"))
@@ -53,6 +55,7 @@ def start() -> None:
     torch_private.register_device_module("npu", torch_npu.npu)
     torch.utils.backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch_private.print_tensors_through(_on_host)
+    triton.register()
     # With autograd's thread for each device, a process could not fork after a backward pass.
     torch.autograd.set_multithreading_enabled(False)
 
