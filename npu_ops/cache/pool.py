@@ -16,6 +16,7 @@ from npu_ops.cache.layout import FilePath, Layout, Streams, as_directory, as_lay
 from npu_ops.cache.page_table import Held, PageTable
 from npu_ops.cache.storage import Storage
 from npu_ops.cache.undo import UndoLog, assign, atomically
+from npu_ops.formats.fp8 import as_indexable
 
 Ranges = Iterable[Sequence[int]]
 _MOVE_BYTES = 4 << 20
@@ -265,7 +266,9 @@ class PagedCache:
             saved = {name: rows[:size] for name, rows in scratch.rows.items()}
             runs = list(self._table.runs(seq, first, first + size))
             for name, rows in saved.items():
-                torch.cat([storage.rows[name][run] for run in runs], out=rows)
+                torch.cat(
+                    [as_indexable(storage.rows[name])[run] for run in runs], out=as_indexable(rows)
+                )
         log.append(lambda: self._write(seq, first, size, saved))
 
     def _clear(self, log: UndoLog) -> None:
@@ -300,7 +303,11 @@ class PagedCache:
 
     def _read(self, seq: int, first: int, end: int, names: Iterable[str]) -> dict[str, Tensor]:
         runs, rows = list(self._table.runs(seq, first, end)) or [slice(0, 0)], self._storage.rows
-        return {name: torch.cat([rows[name][run] for run in runs]) for name in names}
+        # As bytes, since not every device can join fp8.
+        return {
+            name: torch.cat([as_indexable(rows[name])[run] for run in runs]).view(rows[name].dtype)
+            for name in names
+        }
 
     def _count_rows(self, rows: Mapping[str, Tensor]) -> int:
         streams = self._layout.streams
@@ -322,9 +329,10 @@ class PagedCache:
     def _tensor(self, numbers: "array[int]") -> Tensor:
         if not numbers:
             return torch.empty(0, dtype=torch.int32, device=self.device)
-        return torch.frombuffer(numbers, dtype=torch.int32).to(
-            self.device, copy=True, non_blocking=True
-        )
+        on_host = torch.frombuffer(numbers, dtype=torch.int32)
+        if self.device.type == "npu":  # there a copy from pageable memory waits for the stream
+            on_host = on_host.pin_memory()
+        return on_host.to(self.device, copy=True, non_blocking=True)
 
 
 # torch would send tensors as shared memory, which takes a descriptor each and needs a live sender.

@@ -40,14 +40,15 @@ def write(slots: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
     chip, (pages, page_size) = vendor.chip(), pairs[0][0].shape[:2]
     if any(each.numel() == 0 for each in pairs[0]):
         return
-    if pages * page_size > torch.iinfo(slots.dtype).max:
+    count, source = pages * page_size, None
+    if count > torch.iinfo(slots.dtype).max:
         slots = slots.long()
-    kept = slots.clamp(0, pages * page_size - 1) == slots
-    source = None
     if chip.scatter_skips:
-        slots = slots.masked_fill(~kept, -1)
+        slots = slots.clamp(-1, count)
+        slots.masked_fill_(slots == count, -1)
     else:
         # A skipped row repeats a kept one. If there is none, all rewrite what slot 0 holds.
+        kept = slots.clamp(0, count - 1) == slots
         numbers, any_kept = torch.arange(len(slots), device=slots.device), kept.any()
         source = torch.where(kept, numbers, kept.float().argmax())
         slots = slots.index_select(0, source) * any_kept
@@ -61,7 +62,8 @@ def write(slots: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
         if target.ndim == cache.ndim:  # -1 becomes (-1, page_size - 1), which is before page 0 too
             indices = torch.stack([slots // page_size, slots % page_size], 1)
         if source is not None:
-            rows = torch.where(any_kept, rows.index_select(0, source), cache[0, 0].view(dtype))
+            rows = rows.contiguous().index_select(0, source)
+            rows = torch.where(any_kept, rows, cache[0, 0].view(dtype))
         vendor.call(_OPERATOR, target.view(dtype), indices, rows)
 
 

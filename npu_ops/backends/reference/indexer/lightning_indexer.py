@@ -62,9 +62,8 @@ def _score_block(
 def _blocks(inputs: IndexerInputs, rows: Rows) -> Iterator[tuple[tuple[int, slice], int]]:
     """Yield blocks of rows, each with the number of positions to score."""
     keys = inputs.batch.keys
-    for outer in range(
-        inputs.batch.queries.outer if inputs.key.numel() and rows.end.numel() else 0
-    ):
+    has_work = inputs.batch.requests and inputs.key.numel() and rows.end.numel()
+    for outer in range(inputs.batch.queries.outer if has_work else 0):
         # Reading the lengths on a device would synchronise.
         count = int(rows.end[outer].max()) if rows.end.is_cpu else keys.capacity
         if count > 0:

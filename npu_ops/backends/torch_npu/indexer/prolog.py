@@ -37,7 +37,7 @@ def run(call: PrologCall) -> None:
         return
     weight, bias = call.norm_weight.float(), call.norm_bias.float()
     key = torch.layer_norm(call.key.float(), [width], weight, bias, call.eps)
-    x = _with_rope(torch.cat([call.query.float(), key[:, None]], 1), call)
+    x = _with_rope(torch.cat([call.query, key[:, None]], 1), call)
     if call.hadamard:
         x = x @ _hadamard(width, call.device)
 

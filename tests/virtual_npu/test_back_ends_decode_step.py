@@ -1,0 +1,153 @@
+"""One layer's decode step: what it launches, and that nothing in it is slow on a card."""
+
+import pytest
+import torch
+
+import npu_ops
+from npu_ops import compat, testing
+
+HEADS, PAGE, TOP_K = 8, 16, 24
+
+
+class Layer:
+    """A batch of one new token a request, on random caches."""
+
+    def __init__(self, lens, cache, scale_dtype=torch.half, padded=False, device="npu"):
+        torch.manual_seed(0)
+        count, pages = len(lens), -(-max(lens) // PAGE) + 1
+
+        def normal(*shape):
+            return torch.randn(shape).bfloat16().to(device)
+
+        slots = count * pages, PAGE, 1
+        self.table = torch.randperm(count * pages).view(count, -1).int()
+        self.lens, self.slots = (torch.empty(count, dtype=torch.int32, device=device) for _ in "ab")
+        self.set_lengths(lens)
+        self.paged = {"block_table": self.table.to(device), "key_lens": self.lens, "layout": "TND"}
+        self.paged["query_lens"] = torch.ones_like(self.lens)
+        self.ranges = torch.tensor([[3, 999]] * count).to(device) if padded else None
+        self.index_key = torch.randint(-127, 127, (*slots, 128), dtype=torch.int8).to(device)
+        self.index_scale = (torch.rand(slots) / 100).to(device, scale_dtype)
+        shapes = (64, 128), (128,), (64,), (32,), (32,)
+        self.projections = *(normal(count, *each) for each in shapes), normal(128), normal(128)
+        self.query, self.row = normal(count, HEADS, 576), normal(count, 1, 576)
+        self.kind, self.latents = cache, normal(*slots, 576)
+        self.two = [each.contiguous() for each in self.latents.split([512, 64], -1)]
+        rows = torch.zeros(*slots, 656, dtype=torch.int8, device=device)
+        self.views = npu_ops.packed_views(rows, "ascend_mla")
+
+    def set_lengths(self, lens):
+        last = torch.tensor(lens) - 1
+        self.lens.copy_(last + 1)
+        self.slots.copy_(self.table[range(len(lens)), last // PAGE] * PAGE + last % PAGE)
+
+    def prolog(self):
+        caches = self.index_key, self.index_scale
+        return npu_ops.indexer_prolog(*self.projections, *caches, self.slots)
+
+    def select(self):
+        query, scale, weights = self.prolog()
+        given = {"query_scale": scale, "key_scale": self.index_scale, "key_ranges": self.ranges}
+        return npu_ops.lightning_indexer(
+            query, self.index_key, weights, **given, **self.paged, top_k=TOP_K
+        )
+
+    def attend(self, indices):
+        if self.kind == "one":
+            npu_ops.write_cache(self.latents, self.slots, self.row)
+            given = self.query, self.latents, self.latents[..., :512], indices, 0.05
+            return npu_ops.sparse_attention(*given, **self.paged)
+        if self.kind == "two":
+            (key, rope), scales = self.two, None
+            npu_ops.write_cache(key, self.slots, self.row[..., :512])
+        else:
+            key, scales, rope = self.views
+            npu_ops.write_quantised_cache(key, scales, self.slots, self.row[..., :512])
+        npu_ops.write_cache(rope, self.slots, self.row[..., 512:])
+        parts = {"query_rope": self.query[..., 512:], "key_rope": rope, "key_scale": scales}
+        given = self.query[..., :512], key, key, indices, 0.05
+        return npu_ops.sparse_attention(*given, **parts, **self.paged)
+
+    def step(self):
+        return self.attend(self.select())
+
+
+def launches(work):
+    """A fall to the reference warns, which is an error here."""
+    work()  # the first call copies constants to the card
+    with compat.trace() as counts:
+        work()
+    assert not counts.synchronisations + counts.ai_cpu_ops + counts.strided_copies, counts
+    return counts.launches.total()
+
+
+STEPS = {
+    "two caches": {"cache": "two"},
+    "one cache": {"cache": "one"},
+    "656-byte rows": {"cache": "ascend_mla"},
+    "padded, with float32 scales": {"cache": "two", "scale_dtype": torch.float32, "padded": True},
+}
+MOST_LAUNCHES = {"A2": (127, 125, 140, 176), "A3": (127, 125, 140, 176), "A5": (98, 106, 110, 146)}
+steps = pytest.mark.parametrize("options", STEPS.values(), ids=STEPS)
+two_chips = pytest.mark.parametrize("card", ["A2", "A5"], indirect=True)
+
+
+@pytest.fixture
+def card(request):
+    with compat.install(request.param, device=True):
+        yield
+
+
+def test_launches_do_not_grow_with_the_batch_or_the_context(chip):
+    for options, most in zip(STEPS.values(), MOST_LAUNCHES[chip], strict=True):
+        small, large = (launches(Layer(x, **options).step) for x in ([40, 5], [200, 9, 70, 1]))
+        assert small == large <= most, options
+
+
+@steps
+@two_chips
+def test_the_step_gives_the_cpus_result(card, options):
+    on_card, on_cpu = (Layer([70, 5], **options, device=x) for x in ("npu", "cpu"))
+    indices = on_card.select()
+    query, scale, weights = on_cpu.prolog()
+    given = {"query_scale": scale, "key_scale": on_cpu.index_scale, "key_ranges": on_cpu.ranges}
+    scores = npu_ops.lightning_indexer_scores(
+        query, on_cpu.index_key, weights, **given, **on_cpu.paged
+    )
+    testing.assert_valid_selection(indices, scores, sorted=False, rtol=1e-2)
+    actual, expected = on_card.attend(indices).cpu(), on_cpu.attend(indices.cpu())
+    torch.testing.assert_close(actual, expected, rtol=2e-2, atol=2e-2)
+
+
+@steps
+@two_chips
+def test_a_captured_step_follows_new_lengths_and_slots(card, options):
+    captured, eager, graph = (
+        Layer([40, 5], **options),
+        Layer([40, 5], **options),
+        torch.npu.NPUGraph(),
+    )
+    for layer in (captured, eager):
+        layer.step()
+    with torch.npu.graph(graph):
+        out = captured.step()
+    for layer in (captured, eager):
+        layer.set_lengths([41, 17])
+    graph.replay()
+    assert torch.equal(out, eager.step())
+
+
+def test_each_paths_launches(chip):
+    layer, on_a5 = Layer([40, 5], "ascend_mla"), chip == "A5"
+    x, (codes, scales, rope), slots = layer.query[:, 0, :512].contiguous(), layer.views, layer.slots
+    counts = {
+        "prolog": launches(layer.prolog),
+        "write": launches(lambda: npu_ops.write_cache(rope, slots, layer.row[..., 512:])),
+        "quantised write": launches(
+            lambda: npu_ops.write_quantised_cache(codes, scales, slots, x[:, None])
+        ),
+        "topk": launches(lambda: npu_ops.topk(x, 9, layer.lens)),
+        "per token": launches(lambda: npu_ops.per_token_quant(x)) if on_a5 else 0,
+    }
+    most = (30, 4, 15, 26, 17) if on_a5 else (41, 13, 25, 26, 0)
+    assert all(x <= limit for x, limit in zip(counts.values(), most, strict=True)), counts
