@@ -7,6 +7,7 @@ from npu_ops.backends.cpu.extension import USABLE_ISAS
 from support import triton_fixture
 
 pytest_plugins = ["npu_ops.compat.pytest_plugin"]
+collect_ignore = ["virtual_npu"]  # see its conftest.py
 REFERENCE_ONLY = [x for x in BACKENDS["reference"].kernels if x not in BACKENDS["cpu"].kernels]
 QUICK_SEEDS = INTERPRETED_SEEDS = 6
 

@@ -1,46 +1,74 @@
-"""Tests decode_step.py on a CPU, as each Ascend chip:  scripts/test.sh examples/ascend_ci"""
+"""Tests decode_step.py on the virtual NPU, as each chip:  scripts/test.sh examples/ascend_ci"""
 
+# mypy: disable-error-code="attr-defined"
 import pytest
 import torch
+from decode_step import PAGE_SIZE, WIDTH, IndexCache, captured
 
-from npu_ops import ParametersInvalid, compat
-
-compat.install()  # before anything imports torch_npu; in a project, this goes in conftest.py
-
-from decode_step import PAGE_SIZE, WIDTH, IndexCache  # noqa: E402
+from npu_ops import compat
 
 KEYS, NEEDLE = 200, 150
 
 
-def find_the_needle(code: torch.dtype) -> torch.Tensor:
+class Haystack:
     """One key points the way of every query head, so it must be among those selected."""
-    torch.manual_seed(0)
-    keys = torch.randn(KEYS, WIDTH).bfloat16()
-    table = torch.tensor([[2, 0]], dtype=torch.int32)
-    positions = torch.arange(KEYS)
-    cache = IndexCache(3, code, keys.device)
-    cache.write(keys, table[0, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE)
 
-    query = (keys[NEEDLE] + torch.randn(1, 64, WIDTH)).bfloat16()
-    key_lens = torch.tensor([KEYS], dtype=torch.int32)
-    return cache.select(query, torch.ones(1, 64), key_lens, table, count=8)[0]
+    def __init__(self, code: torch.dtype = torch.int8) -> None:
+        torch.manual_seed(0)
+        self.keys = torch.randn(KEYS, WIDTH).bfloat16().npu()
+        self.query = self.keys[NEEDLE] + torch.randn(1, 64, WIDTH).bfloat16().npu()
+        self.weights = torch.ones(1, 64).npu()
+        self.key_lens = torch.tensor([KEYS], dtype=torch.int32).npu()
+        self.table = torch.tensor([[2, 0]], dtype=torch.int32).npu()
+        positions = torch.arange(KEYS).npu()
+        slots = self.table[0, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        self.cache = IndexCache(3, code)
+        self.cache.write(self.keys, slots)
+
+    def search(self) -> torch.Tensor:
+        return self.cache.select(self.query, self.weights, self.key_lens, self.table, count=8)[0]
 
 
-@pytest.mark.parametrize("chip", ["A2", "A3", "A5"])
 def test_the_needle_is_selected(chip: str) -> None:
-    with compat.install(chip):
-        assert NEEDLE in find_the_needle(torch.int8)
+    selected = Haystack().search().tolist()
+    assert NEEDLE in selected
+    assert (selected[0] == NEEDLE) == (chip != "A5")  # an A5 does not put the best key first
 
 
-def test_only_some_chips_put_the_best_key_first() -> None:
-    with compat.install("A3"):
-        assert find_the_needle(torch.int8)[0] == NEEDLE
-    with compat.install("A5"):
-        assert find_the_needle(torch.int8)[0] != NEEDLE
+def test_a_graph_follows_its_inputs(chip: str) -> None:
+    haystack = Haystack()
+    search = captured(haystack.search)
+    assert NEEDLE in search().tolist()
+    haystack.key_lens.fill_(NEEDLE)
+    assert NEEDLE not in search().tolist()
 
 
-def test_an_fp8_cache_needs_a5() -> None:
-    with compat.install("A5"):
-        assert NEEDLE in find_the_needle(torch.float8_e4m3fn)
-    with compat.install("A2"), pytest.raises(ParametersInvalid, match="dst_type: expected int8"):
-        find_the_needle(torch.float8_e4m3fn)
+def test_a_step_never_waits_for_the_card(chip: str) -> None:
+    haystack = Haystack()
+    with compat.trace() as trace:
+        haystack.search()
+    assert trace.launches.total() == 5
+    assert not trace.synchronisations
+
+
+# Three mistakes that a mock would let through, and that a card would not.
+
+
+def test_fp8_on_an_a2() -> None:
+    with compat.install("A5", device=True):
+        assert NEEDLE in Haystack(torch.float8_e4m3fn).search().tolist()
+    with compat.install("A2", device=True), pytest.raises(RuntimeError, match=r"float8_e4m3fn.*A2"):
+        Haystack(torch.float8_e4m3fn)
+
+
+def test_item_inside_a_graph(chip: str) -> None:
+    haystack = Haystack()
+    with pytest.raises(RuntimeError, match="cannot capture a host synchronisation"):
+        captured(lambda: haystack.search()[: int(haystack.key_lens.item())])
+
+
+def test_a_tensor_left_on_the_cpu(chip: str) -> None:
+    haystack = Haystack()
+    haystack.table = torch.tensor([[2, 0]], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="query on npu:0 and block_table on cpu"):
+        haystack.search()

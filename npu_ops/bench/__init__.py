@@ -11,6 +11,7 @@ from npu_ops.bench import (
     quantisation,
     sharded,
     topk,
+    virtual_npu,
     writers,
 )
 from npu_ops.bench.results import Result
@@ -28,4 +29,5 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     **writers.SUITES,
     "distributed": sharded.suite,
     "patch": patched.suite,
+    "virtual_npu": virtual_npu.suite,
 }

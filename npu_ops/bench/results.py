@@ -17,6 +17,8 @@ class Figure(NamedTuple):
         "overlap",
         "tflops",
         "microseconds",
+        "extra_microseconds",
+        "extra_seconds",
         "share_of_all_live",
         "modelled_cycles",
     ]

@@ -27,6 +27,8 @@ _FORMS = {
     "mib_over_budget": "{:.1f} MiB over the budget",
     "extra_mib": "{:.0f} MiB extra",
     "microseconds": "{:.0f} us",
+    "extra_microseconds": "{:.1f} us more",
+    "extra_seconds": "{:.2f} s more",
     "tflops": "{:.0f} TFLOPS",
     "overlap": "{:.1%} of the same keys",
     "share_of_all_live": "{:.2f} of the baseline, less zero fill",
@@ -86,7 +88,8 @@ def _suites(backend: str, seconds: float) -> Iterator[_Suite]:
             for op, suite in gpu.SUITES.items():
                 yield _Suite(op, backend, torch.cuda.get_device_name(), partial(suite, seconds))
     elif dispatch.unusable_reason(backend) is None:
-        if device := targets.device_for(backend, simulate=False):
+        # The virtual NPU's times would say nothing about a card.
+        if (device := targets.device_for(backend, simulate=False)) and not targets.is_virtual():
             for op in npu.CASES:
                 yield _Suite(op, backend, device, partial(npu.suite, op, backend, device, seconds))
         if backend == "pypto":

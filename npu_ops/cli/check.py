@@ -19,7 +19,8 @@ def _variants(target: Target) -> Iterator[tuple[str, AbstractContextManager[None
         for isa in extension.USABLE_ISAS:
             yield f"cpu ({isa})", extension.forced_isa(isa)
     else:
-        yield f"{name} ({BACKENDS[name].simulator() if device == 'cpu' else device})", nullcontext()
+        where = BACKENDS[name].simulator() if device == "cpu" else targets.label(device)
+        yield f"{name} ({where})", nullcontext()
 
 
 def _outcome(op: str, target: Target) -> str:

@@ -40,7 +40,7 @@ def machine() -> dict[str, str]:
     if "cuda" in targets.accelerators():
         details["gpu"] = torch.cuda.get_device_name()
     if "npu" in targets.accelerators():
-        details["npu"] = vars(torch)["npu"].get_device_name()
+        details[targets.label("npu")] = vars(torch)["npu"].get_device_name()
         details["torch_npu"] = sys.modules["torch_npu"].__version__
     return details
 

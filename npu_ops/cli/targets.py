@@ -4,6 +4,7 @@ import torch
 
 from npu_ops import dispatch
 from npu_ops.backends import BACKENDS
+from npu_ops.backends.pypto import runtime
 
 
 def accelerators() -> list[str]:
@@ -11,6 +12,14 @@ def accelerators() -> list[str]:
     dispatch.unusable_reason("torch_npu")  # imports it, which adds torch.npu
     kinds = dict.fromkeys(x.device_type for x in BACKENDS.values() if x.device_type != "cpu")
     return [x for x in kinds if x and hasattr(torch, x) and getattr(torch, x).is_available()]
+
+
+def is_virtual() -> bool:
+    return runtime.is_virtual()
+
+
+def label(device: str) -> str:
+    return "virtual npu" if device == "npu" and is_virtual() else device
 
 
 def device_for(name: str, simulate: bool) -> str | None:

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,10 @@ assert len(PROGRAMS) >= 5
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_programs_in_the_docs_run(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(program, {})
+    if ".npu()" in program:  # the device would outlast the test
+        subprocess.run([sys.executable, "-m", "npu_ops", "run", "-c", program], check=True)
+    else:
+        exec(program, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -157,4 +157,4 @@ def test_context_parallel_runs_under_torchrun():
 def test_ascend_code_is_tested_on_a_cpu():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "examples/ascend_ci"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "5 passed" in done.stdout, done.stdout
+    assert "16 passed" in done.stdout, done.stdout

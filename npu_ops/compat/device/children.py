@@ -4,6 +4,7 @@ A folder on PYTHONPATH declares a device plug-in, which torch loads as it is imp
 """
 
 import os
+import sys
 from pathlib import Path
 
 from npu_ops.backends.ascend.chips import Chip
@@ -44,4 +45,6 @@ def pass_on(chip: Chip, devices: int) -> None:
     home = str(folder())
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join([home, *(x for x in paths if x not in ("", home))])
+    if home not in sys.path:  # multiprocessing gives its children this list instead
+        sys.path.insert(1, home)
     os.environ[VARIABLE] = f"{chip.name} {chip.cann} {devices}"

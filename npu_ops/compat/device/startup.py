@@ -56,7 +56,7 @@ def start() -> None:
     torch.utils.backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch_private.print_tensors_through(_on_host)
     triton.register()
-    # With autograd's thread for each device, a process could not fork after a backward pass.
+    # A capture and a trace would not see a backward pass on autograd's own thread.
     torch.autograd.set_multithreading_enabled(False)
 
 

@@ -100,5 +100,6 @@ def register() -> list[str]:
     }
     library = native.library("npu")
     for schema, function in operators.items():
-        library.impl(library.define(schema), function, "CompositeImplicitAutograd")
+        library.define(schema)
+        library.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
     return ["npu_format_cast", "npu_format_cast_", "empty_with_format"]

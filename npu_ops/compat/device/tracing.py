@@ -117,7 +117,7 @@ def _distance(file: str) -> int:
     def within(*folders: str) -> bool:
         return file.startswith(tuple(os.path.join(folder, "") for folder in folders))
 
-    if within(*torch.__path__, *npu_ops.__path__) or file.startswith("<frozen"):
+    if within(*torch.__path__, *npu_ops.__path__) or file.startswith(("<frozen", "<npu_ops")):
         return 2
     if within(*site.getsitepackages(), site.getusersitepackages()):
         return 1

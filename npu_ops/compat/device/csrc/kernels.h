@@ -27,6 +27,15 @@ inline bool zeroed_lazily(const c10::FunctionSchema& schema, Values arguments) {
   return true;
 }
 
+// Whether CANN's kernel takes a dtype that the CPU's lacks, and that float64 can stand in for.
+inline bool needs_widening(const c10::FunctionSchema& schema, Values arguments) {
+  const bool is_histc = schema.name() == "aten::histc";
+  if ((!is_histc && schema.name() != "aten::gather") || !schema.overload_name().empty())
+    return false;
+  const auto dtype = arguments[0].toTensor().scalar_type();
+  return is_histc ? c10::isIntegralType(dtype, false) : c10::isFloat8Type(dtype);
+}
+
 inline void call_kernel(const c10::OperatorHandle& op, Stack& stack) {
   if (is_collective(op.schema())) {
     const c10::DispatchKeySet keys(c10::DispatchKey::PrivateUse1);
@@ -58,6 +67,13 @@ inline void run_kernel(const c10::OperatorHandle& op, Stack& stack, c10::DeviceI
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   ++kernels_running;
   const auto finish = c10::make_scope_exit([] { --kernels_running; });
+  if (needs_widening(schema, arguments)) {
+    const Tensor self = arguments[0].toTensor();
+    arguments[0] = self.to(c10::kDouble);
+    call_kernel(op, stack);
+    stack.back() = stack.back().toTensor().to(self.scalar_type());
+    return;
+  }
   if (schema.name() != "aten::native_dropout") return call_kernel(op, stack);
 
   // It takes no generator, so it borrows the CPU's.

@@ -81,7 +81,9 @@ inline Tensor efficient_zeros(c10::IntArrayRef size, Optional<c10::ScalarType> d
   return zeros.zero_();
 }
 
-inline Tensor& set_empty(Tensor& self) { return self.set_(self.new_empty({0})); }
+inline Tensor& set_empty(Tensor& self) {
+  return self.set_(self.new_empty({0}).storage(), 0, {0}, {});
+}
 
 // torch_npu answers .double() in float32: torch_npu/csrc/aten/common/ToKernelNpu.cpp.
 inline Tensor to_copy(const Tensor& self, Optional<c10::ScalarType> dtype,

@@ -8,6 +8,7 @@ from npu_ops.compat.device import capture
 from npu_ops.compat.device.modules.torch_npu.npu import utils
 
 _current, _set_current = torch.accelerator.current_stream, torch.accelerator.set_stream
+_TorchEvent = torch.Event  # vllm-ascend replaces that name with ours
 
 
 class Stream(torch.Stream):
@@ -35,6 +36,8 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
+    _timer: torch.Event
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> "Event":
@@ -42,10 +45,20 @@ class Event(torch.Event):
             raise NotImplementedError("the virtual NPU does not emulate interprocess events")
         made: Any = super().__new__
         event: Event = made(cls, "npu", enable_timing=enable_timing)
+        # torch times only its own class of event.
+        event._timer = _TorchEvent("npu", enable_timing=enable_timing)
         return event
 
     def __init__(self, *arguments: object, **options: object) -> None:
         pass
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._timer.record(stream)
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """The host's milliseconds between the two records. A card's time is not modelled."""
+        return self._timer.elapsed_time(end_event._timer)
 
 
 class ExternalEvent:
