@@ -63,9 +63,10 @@ def collective_samples(name):
 
 
 # Here the wheel's meta function disagrees with its own binding, which the emulation follows: it
-# gives the unused scales no axis, or wants an optional argument.
+# gives an unused result another shape, or wants an optional argument.
 INCONSISTENT = {
     ("npu_moe_init_routing_v2", "static"),
+    ("npu_add_rms_norm_dynamic_quant", "one result"),
     ("npu_top_k_top_p", "p"),
 }
 

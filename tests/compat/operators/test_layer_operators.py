@@ -159,3 +159,21 @@ def test_top_k_keeps_ties_and_top_p_keeps_one():
     assert y.isfinite().tolist() == [[True, True, True, False]]
     y = call("npu::npu_top_k_top_p", logits=logits, p=torch.zeros(1))
     assert y.isfinite().tolist() == [[False, True, False, False]]
+
+
+def test_add_rms_norm_quant():
+    for label, a, _, (first, second, total) in runs("npu::npu_add_rms_norm_quant"):
+        assert torch.equal(total, a.x1 + a.x2)
+        y, power = norm(total, a.gamma, 0.5) + a.beta, 1 if label == "multiplied" else -1
+        close_codes(first, y * a.scales1.double() ** power + a.zero_points1)
+        if a.scales2 is not None:
+            close_codes(second, y / a.scales2)
+
+
+def test_add_rms_norm_dynamic_quant():
+    for _, a, _, (first, second, total, *scales) in runs("npu::npu_add_rms_norm_dynamic_quant"):
+        assert torch.equal(total, a.x1 + a.x2)
+        y = norm(total, a.gamma, 0.5) + a.beta
+        close_dynamic(first, scales[0], y * a.get("smooth_scale1", 1))
+        if a.smooth_scale2 is not None:
+            close_dynamic(second, scales[1], y * a.smooth_scale2)

@@ -65,7 +65,7 @@ def npu_grouped_matmul(
     tuning_config: Sequence[int] | None = None,
 ) -> list[Tensor]:
     one_of("split_item", split_item or 0, (0, 1, 2, 3))
-    one_of("group_type", group_type, (None, _UNGROUPED, _BY_ROWS, _BY_DEPTH))
+    one_of("group_type", group_type, (_UNGROUPED, _BY_ROWS, _BY_DEPTH))
     if group_type == _BY_DEPTH:
         not_emulated("group_type=2")
     if group_type == _UNGROUPED:
@@ -175,6 +175,6 @@ def _multiply(x: Tensor, row_scale: Tensor | None, dtype: torch.dtype, **expert:
 )
 def npu_grouped_matmul_listed(group_list: Sequence[int] | None, **given: Any) -> Any:
     ends = torch.tensor(group_list) if group_list else None
-    if given["group_type"] == _UNGROUPED:  # this form reads the grouping from its arguments
-        given["group_type"] = None
+    if given["group_type"] in (None, _UNGROUPED):  # this form goes by its other arguments
+        given["group_type"] = _UNGROUPED if ends is None else _BY_ROWS
     return OPERATORS["npu::npu_grouped_matmul"](group_list=ends, **given)

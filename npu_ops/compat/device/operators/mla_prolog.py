@@ -84,7 +84,7 @@ def npu_mla_prolog_v3(**given: Any) -> tuple[Tensor, ...]:
         query, query_scale = quantised_rows(query)
         query_scale = query_scale[..., None]
         # Attention then applies the codes' scales to the rotary product too.
-        query_rope = query_rope * args.quant_scale_ckv / query_scale
+        query_rope = query_rope.bfloat16().float() * args.quant_scale_ckv / query_scale
 
     kv = _project(x, args.dequant_scale_x, args.weight_dkv_kr, args.dequant_scale_w_dkv_kr)
     latent = rms_norm(kv[:, :_LATENT], args.rmsnorm_gamma_ckv, args.rmsnorm_epsilon_ckv)[0]

@@ -87,7 +87,7 @@ def npu_moe_init_routing_v2(
     elif quant_mode == _STATIC:
         expect("scale", scale, (1,), FLOAT32)
         expect("offset", offset, (1,), FLOAT32)
-    elif scale is not None:
+    elif scale is not None and tokens:
         one_of("scale's rows", len(expect("scale", scale, ("E", width), FLOAT32)), (1, active))
 
     # Pairs of a token and a choice that no active expert takes sort last, as expert `active`.
@@ -110,7 +110,7 @@ def npu_moe_init_routing_v2(
 
     rows, scales = x[source // choices], unwritten(x, source.shape, torch.float32)
     if quant_mode == _DYNAMIC:
-        if scale is not None:
+        if scale is not None and tokens:
             rows = rows * scale[experts[source].clamp(max=len(scale) - 1)]
         rows, scales = quantised_rows(rows.float())
     elif scale is not None and offset is not None and quant_mode == _STATIC:
@@ -122,7 +122,7 @@ def npu_moe_init_routing_v2(
         scales = scales.masked_fill(~written & ~scales.isnan(), 0)
     else:
         rows, scales = only_rows(written, rows), only_rows(written, scales)
-    mapping = order.where(taken[order], -1) if row_idx_type else places.where(taken, -1)
+    mapping = order if row_idx_type else places.where(taken, -1)
     totals = _totals(counts[:-1], expert_tokens_num_type, first, expert_num)
     if not expert_tokens_num_flag:
         totals = unwritten(x, totals.shape, torch.int64)

@@ -120,3 +120,17 @@ def _filter(draw: Draw, name: str) -> Iterator[Sample]:
 @samples("npu::npu_prefetch")
 def _prefetch(draw: Draw, name: str) -> Iterator[Sample]:
     yield Sample("a weight", {"input": draw.bf16(64, 64), "dependency": None, "max_size": 4096})
+
+
+@samples("npu::npu_add_rms_norm_quant", "npu::npu_add_rms_norm_dynamic_quant")
+def _sum_norm_and_quantise(draw: Draw, name: str) -> Iterator[Sample]:
+    given: Arguments = {"x1": draw.bf16(5, 256), "x2": draw.bf16(5, 256), "gamma": draw.bf16(256)}
+    given |= {"beta": draw.bf16(256), "epsilon": 0.5}
+    first, second = draw.scales(2, 256, near=0.1).bfloat16()
+    if "dynamic" in name:
+        yield Sample("two results", given | {"smooth_scale1": first, "smooth_scale2": second})
+        yield Sample("one result", given | {"output_mask": [True, False]})
+    else:
+        given |= {"scales1": first, "zero_points1": draw.bf16(256, scale=9)}
+        yield Sample("two results", given | {"scales2": second})
+        yield Sample("multiplied", given | {"scales1": first * 100, "div_mode": False})
