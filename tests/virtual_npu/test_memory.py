@@ -124,7 +124,7 @@ def heap_bytes():
 
 
 def test_nothing_leaks_over_100_000_ops():
-    def twenty_ops():
+    def some_ops():
         x = torch.rand(4, 8, device="npu")
         y = torch.cat([x, x.t().t() + 1]).mul_(2)
         torch.add(y, y, out=x.new_empty(0))
@@ -141,13 +141,12 @@ def test_nothing_leaks_over_100_000_ops():
             x + y
 
     with compat.trace() as trace:
-        twenty_ops()
-    assert trace.launches.total() + 2 * 5 >= 20
-    for rounds in (100, 5000):
+        some_ops()
+    for rounds in (100, 100_000 // trace.launches.total() + 1):
         gc.collect()
         before = heap_bytes()
         for _ in range(rounds):
-            twenty_ops()
+            some_ops()
         gc.collect()
-    assert heap_bytes() - before < 5000 * 16  # less than the smallest block in each round
+    assert heap_bytes() - before < rounds * 16  # less than the smallest block in each round
     assert torch.npu.memory_allocated(0) == torch.npu.memory_allocated(1) == 0

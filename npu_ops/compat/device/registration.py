@@ -19,7 +19,6 @@ def register(namespace: str) -> dict[str, Any]:
     for operator in operators:
         library.define(operator.schema)
         library.impl(operator.name, functools.partial(_run, operator), "CPU")
-        # vllm-ascend registers its own for some of its operators, and asks first.
         if operator.fake is not None:
             library.impl(operator.name, operator.fake, "Meta")
     names = (operator.name.partition(".")[0] for operator in operators)
