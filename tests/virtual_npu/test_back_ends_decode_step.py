@@ -137,6 +137,20 @@ def test_a_captured_step_follows_new_lengths_and_slots(card, options):
     assert torch.equal(out, eager.step())
 
 
+@steps
+@two_chips
+def test_wild_slots_lengths_and_pages_stay_inside_the_caches(card, options):
+    layer = Layer([40, 5], **options)
+    before = layer.index_key.clone()
+    layer.slots.copy_(torch.tensor([-7, 2**31 - 1]))
+    layer.lens.copy_(torch.tensor([2**31 - 1, -3]))
+    layer.paged["block_table"][0, :2] = torch.tensor([-9, 2**30]).npu()
+    out = layer.step().cpu()
+    assert torch.equal(layer.index_key, before)
+    assert out[0].isfinite().all()
+    assert not out[1].any()
+
+
 def test_each_paths_launches(chip):
     layer, on_a5 = Layer([40, 5], "ascend_mla"), chip == "A5"
     x, (codes, scales, rope), slots = layer.query[:, 0, :512].contiguous(), layer.views, layer.slots

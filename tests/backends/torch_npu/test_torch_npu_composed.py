@@ -73,7 +73,7 @@ def test_scores_and_selections_from_them(pick, monkeypatch):
     requests = random_requests(*lens, 3, 24, dtype, seed=pick.randrange(99))
     if pick.random() < 0.5:
         for each in requests:
-            each.key_ranges = torch.randint(0, 60, (len(each.query), 2)).sort().values
+            each.ranges = torch.randint(0, 60, (len(each.query), 2)).sort().values
     given = stored(requests, pick.choice(LAYOUTS), pick.choice([None, 5, 16]), pick.randint(0, 2))
     if pick.random() < 0.4:
         given = {name: x if name == "layout" else scattered(x, pick) for name, x in given.items()}
