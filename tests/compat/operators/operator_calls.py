@@ -20,8 +20,8 @@ class Arguments(SimpleNamespace):
         return vars(self).get(name, default)
 
 
-def call(name, given=(), /, chip=None, **changes):
-    with compat.install(chip or OPERATORS[name].chips[0], cann="9.1"):
+def call(name, given=(), /, chip=None, cann="9.1", **changes):
+    with compat.install(chip or OPERATORS[name].chips[0], cann=cann):
         return OPERATORS[name](**dict(given) | changes)
 
 

@@ -255,3 +255,11 @@ def test_indexer_prolog():
             y = torch.cat([turned_pairs(y[..., :64], *angles), y[..., 64:]], -1) @ matrix.double()
             close_dynamic(*got, y, 2)
         close(weights, x @ a.weights_proj.double() / 8 / 128**0.5, torch.float16)
+
+
+def test_vllm_ascends_own_indexer_has_none_of_canns_limits():
+    name = "_C_ascend::npu_lightning_indexer_quant"
+    given = sample(name)
+    given |= {each: given[each][:, :32] for each in ("query", "weights", "query_dequant_scale")}
+    strided = given["key"].repeat(1, 1, 1, 2)[..., :128]
+    assert torch.equal(call(name, given, cann="9.0", key=strided), call(name, given))

@@ -80,6 +80,7 @@ def test_routing_to_some_of_the_experts():
     assert rows.nan_to_num(-1).flatten().tolist() == [20, 30, 10, 30, -1, -1]
     assert mapping.tolist() == [2, -1, 0, -1, 3, 1]
     assert totals.tolist() == [[2, 2], [4, 2]] + [[0, 0]] * 6
+    assert call(ROUTING, given, row_idx_type=1)[1].tolist() == [2, 5, 0, 4, 3, 1]
     assert call(ROUTING, given, active_num=3)[0].flatten().tolist() == [20, 30, 10]
 
     # vllm-ascend gives the other ranks' choices a weight of 0, so their NaN rows must not be read.

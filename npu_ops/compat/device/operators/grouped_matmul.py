@@ -169,7 +169,8 @@ def _multiply(x: Tensor, row_scale: Tensor | None, dtype: torch.dtype, **expert:
     Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None,
     Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None,
     int? group_list_type=0, int? act_type=0, ScalarType? output_dtype=None) -> Tensor[]""",
-    modes="It is the same, with the groups' ends in a list.",
+    modes="It is `npu_grouped_matmul`, with the groups' ends in a list.",
+    missing="The same as for `npu_grouped_matmul`.",
     source="op-plugin's page.",
     fake=False,
 )

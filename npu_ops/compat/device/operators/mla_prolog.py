@@ -110,6 +110,7 @@ def npu_mla_prolog_v3(**given: Any) -> tuple[Tensor, ...]:
     f"""npu::npu_mla_prolog_v3_functional({_ARGUMENTS.format("", "")})
     -> ({", ".join(["Tensor"] * 7)})""",
     modes="It is `npu_mla_prolog_v3` on copies of the caches, which it returns last.",
+    missing="The same as for `npu_mla_prolog_v3`.",
     source="op-plugin's binding.",
 )
 def npu_mla_prolog_v3_functional(**given: Any) -> tuple[Tensor, ...]:

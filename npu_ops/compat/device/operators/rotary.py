@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""The two operators for rotary position embeddings."""
 
 import torch
 from torch import Tensor

@@ -92,8 +92,8 @@ def npu_moe_init_routing_v2(
 
     # Pairs of a token and a choice that no active expert takes sort last, as expert `active`.
     experts = expert_idx.flatten().long() - first
-    experts = experts.where((experts >= 0) & (experts < active), active)
-    order = experts.argsort(stable=True)
+    experts = experts.where(experts >= 0, checks.INT32_MAX)
+    order, experts = experts.argsort(stable=True), experts.clamp(max=active)
     counts = experts.new_zeros(active + 1).index_add(0, experts, torch.ones_like(experts))
     places, taken = order.argsort(), experts < active
     if drop_pad_mode:

@@ -73,6 +73,7 @@ def npu_scatter_pa_kv_cache(
     f"""npu::npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache,
     Tensor value_cache, {_PAGED} -> (Tensor, Tensor)""",
     modes="It is `npu_scatter_pa_kv_cache` on copies of the caches.",
+    missing="The same as for `npu_scatter_pa_kv_cache`.",
     source="op-plugin's binding.",
 )
 def npu_scatter_pa_kv_cache_functional(**given: Any) -> tuple[Tensor, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import npu_ops
 from npu_ops._core import checks
@@ -14,6 +15,7 @@ from npu_ops.compat.device.operators import groups
 from npu_ops.compat.device.operators.arguments import FLOAT32, FLOATS, expect, is_real, one_of
 from npu_ops.compat.device.operators.arithmetic import unwritten
 from npu_ops.compat.device.operators.declaration import A2_A3, operator
+from npu_ops.compat.torch_npu import _chip
 
 _SOURCE = "vllm-ascend's binding and callers."
 _STATISTICS = "It also gives the softmax's maximum and sum from a paged cache."
@@ -29,7 +31,8 @@ operator(
     source=_SOURCE,
 )(torch_npu.npu_lightning_indexer)
 
-operator(
+
+@operator(
     """_C_ascend::npu_lightning_indexer_quant(Tensor query, Tensor key, Tensor weights,
     Tensor query_dequant_scale, Tensor key_dequant_scale, *, Tensor? actual_seq_lengths_query=None,
     Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, int query_quant_mode=0,
@@ -38,7 +41,16 @@ operator(
     chips=A2_A3,
     modes="It is vllm-ascend's build of `npu_quant_lightning_indexer`.",
     source=_SOURCE,
-)(torch_npu.npu_quant_lightning_indexer)
+)
+def lightning_indexer_quant(**given: Any) -> Tensor:
+    # Unlike CANN's builds, it copies strided keys, and takes fewer than 64 heads on CANN 9.0 too.
+    given |= {name: given[name].contiguous() for name in ("key", "key_dequant_scale")}
+    checks.check_least_rank("query", given["query"], 3, "[..., N, D]")
+    if _chip.current is not None and _chip.current.cann == "9.0":
+        more = max(0, 64 - given["query"].shape[-2])
+        given |= {name: pad(given[name], (0, more)) for name in ("weights", "query_dequant_scale")}
+        given["query"] = pad(given["query"], (0, 0, 0, more))
+    return torch_npu.npu_quant_lightning_indexer(**given)
 
 
 @operator(

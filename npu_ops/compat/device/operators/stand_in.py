@@ -61,7 +61,7 @@ operator(
 operator(
     """npu::npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None,
     int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)""",
-    modes="int8, fp8 and hifloat8, for each token or the whole tensor, with smoothing by expert.",
+    modes="int4, int8, fp8 and hifloat8, by token, channel or tensor, with smoothing by expert.",
     source=_SOURCE,
 )(torch_npu.npu_dynamic_quant)
 
