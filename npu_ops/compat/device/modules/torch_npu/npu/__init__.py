@@ -184,6 +184,10 @@ globals().update(tensor_types.TENSOR_TYPES)
 _find = missing.attribute_finder(__name__)
 
 
+def _lazy_init() -> None:
+    """Until it has called this, torch 2.10 does not pass synchronisations on."""
+
+
 def _is_in_bad_fork() -> bool:
     """torch asks before it seeds the cards. A forked child keeps these."""
     return False
