@@ -127,6 +127,7 @@ def _real_one_imports() -> bool:
 
 def _put_in_place() -> None:
     modules = {"torch_npu": torch_npu, "torch_npu.npu": torch_npu.npu, "torch.npu": torch_npu.npu}
+    modules["torch_npu.npu.utils"] = torch_npu.npu.utils
     for name, module in modules.items():
         sys.modules[name] = module
         _installed.callback(sys.modules.pop, name, None)

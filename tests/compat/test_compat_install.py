@@ -85,3 +85,16 @@ def test_one_that_lacks_cann_is_replaced(tmp_path, monkeypatch):
     with compat.install():
         assert importlib.import_module("torch_npu") is compat.torch_npu
         assert "torch_npu.part" not in sys.modules
+
+
+def test_a_version_of_cann_needs_a_chip_and_several_cards_need_the_device():
+    with compat.install("A5", cann="9.0"):
+        from torch_npu.npu.utils import get_cann_version
+
+        assert get_cann_version() == "9.0.0"
+    with pytest.raises(ParametersInvalid, match="chip: expected a chip, to go with cann"):
+        compat.install(cann="9.0")
+    with pytest.raises(ParametersInvalid, match="devices: expected 1 without device=True"):
+        compat.install(devices=2)
+    with pytest.raises(RuntimeError, match="needs the virtual NPU"), compat.trace():
+        pass

@@ -92,6 +92,6 @@ def test_every_module_says_what_it_is_for():
 
 
 def test_torchs_private_names_are_in_one_module_and_the_devices_in_another():
-    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
+    private = re.compile(r"\btorch(?!\.ops\._C_ascend)(\.\w+)*\._[a-zA-Z]")
     users = [name for name, path in MODULES.items() if private.search(path.read_text("utf-8"))]
     assert sorted(users) == ["npu_ops._core.torch_private", "npu_ops.compat.device.torch_private"]

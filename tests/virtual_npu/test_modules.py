@@ -134,7 +134,8 @@ def test_what_serving_stacks_import():
 
     _register_atb_extensions()
     assert torch_npu._C._distributed_c10d.ProcessGroupHCCL is ProcessGroupHCCL
-    x = torch.ones(1).npu()
+    x = torch.npu.mstx.mstx_range("cast")(torch_npu.npu_dtype_cast)(torch.ones(1).npu(), torch.half)
+    assert x.dtype == torch.half
     with torchair.scope.npu_stream_switch("11"), torchair.scope.super_kernel("a", ""):
         assert torch_npu._C._weak_ref_tensor(x).data_ptr() == x.data_ptr()
     importlib.import_module("custom_ops")

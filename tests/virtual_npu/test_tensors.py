@@ -263,4 +263,4 @@ def test_torch_compile_traces_npu_code():
         return torch_npu.npu_rms_norm(x.sin(), torch.ones(8, device="npu"))[0] + 1
 
     x = torch.randn(2, 8).npu()
-    assert torch.equal(torch.compile(step, backend="aot_eager", fullgraph=True)(x), step(x))
+    assert torch.equal(torch.compile(step, fullgraph=True)(x), step(x))

@@ -16,6 +16,7 @@ from npu_ops.compat.device import (
     hccl,
     host_kernels,
     imports,
+    inductor,
     launches,
     native,
     recurrent,
@@ -43,7 +44,7 @@ def prepare() -> None:
 
 def start() -> None:
     native.load(build.library())
-    for part in (launches, autocast, hccl, host_kernels, recurrent):
+    for part in (launches, autocast, hccl, host_kernels, inductor, recurrent):
         part.register()
     operators = {name: getattr(torch.ops.npu, name) for name in storage_format.register()}
     vars(torch_npu).update(operators | registration.register("npu"))

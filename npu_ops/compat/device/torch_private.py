@@ -1,5 +1,6 @@
 """Every private torch name that the device uses, so that a new release has one place to break."""
 
+import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,6 +16,7 @@ register_device_module: Callable[[str, object], None] = torch._register_device_m
 schema_of: Callable[[str, str], Any] = _core._get_schema
 backend_name: Callable[[], str] = _core._get_privateuse1_backend_name
 no_torch_function: Callable[[], AbstractContextManager[None]] = _core.DisableTorchFunction
+inductor_backend: Any = torch._TorchCompileInductorWrapper
 device_context: Any = torch.utils._device.DeviceContext
 
 
@@ -51,3 +53,21 @@ def group_on_the_cpu(backend: Any) -> dist.ProcessGroup:
 def list_factories() -> None:
     """torch lists them on first use, for its default device, and must not list our wrappers."""
     torch.utils._device._device_constructors()
+
+
+def backend_named(name: str) -> Any:
+    return importlib.import_module("torch._dynamo").lookup_backend(name)
+
+
+def pattern_matcher() -> Any:
+    return importlib.import_module("torch._inductor.pattern_matcher")
+
+
+def traced_to_aten(compiler: Callable[..., Any], decompositions: Any) -> Callable[..., Any]:
+    """A back end for torch.compile that gives `compiler` a functional graph of operators."""
+    backend: Callable[..., Any] = importlib.import_module(
+        "torch._dynamo.backends.common"
+    ).aot_autograd(
+        fw_compiler=compiler, decompositions=decompositions, keep_inference_input_mutations=True
+    )
+    return backend

@@ -1,4 +1,4 @@
-"""Prints docs/virtual-npu-rules.md."""
+"""Prints the page docs/virtual-npu-rules.md from the tables of rules."""
 
 from collections.abc import Iterable
 

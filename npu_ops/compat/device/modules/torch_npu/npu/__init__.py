@@ -22,6 +22,7 @@ from npu_ops.compat.device.modules.torch_npu.npu.graphs import (
     is_current_stream_capturing,
     make_graphed_callables,
 )
+from npu_ops.compat.device.modules.torch_npu.npu.markers import mstx
 from npu_ops.compat.device.modules.torch_npu.npu.memory import (
     MemPool,
     NPUPluggableAllocator,
@@ -157,6 +158,7 @@ __all__ = [
     "memory_snapshot",
     "memory_stats",
     "memory_summary",
+    "mstx",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",

@@ -1,0 +1,22 @@
+"""torch.compile's default back end. It has no code for the card, so a graph runs op by op."""
+
+from collections.abc import Callable
+from typing import Any
+
+from npu_ops.compat.device import placement, torch_private
+
+
+def register() -> None:
+    inductor = torch_private.inductor_backend
+    compile_natively = inductor.__call__
+
+    def compile_graph(self: Any, module: Any, inputs: Any, **options: Any) -> Callable[..., Any]:
+        values = [node.meta.get("example_value") for node in module.graph.nodes]
+        compiled: Callable[..., Any]
+        if any(each.device.type == "npu" for each in placement.tensors_in([inputs, values])):
+            compiled = torch_private.backend_named("aot_eager")(module, inputs)
+        else:
+            compiled = compile_natively(self, module, inputs, **options)
+        return compiled
+
+    inductor.__call__ = compile_graph
