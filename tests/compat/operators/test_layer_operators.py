@@ -168,6 +168,8 @@ def test_add_rms_norm_quant():
         close_codes(first, y * a.scales1.double() ** power + a.zero_points1)
         if a.scales2 is not None:
             close_codes(second, y / a.scales2)
+        else:
+            close_codes(call("npu::npu_add_rms_norm_quant", vars(a), "A5")[1], y)
 
 
 def test_add_rms_norm_dynamic_quant():

@@ -88,7 +88,7 @@ def _add_and_norm(
     -> (Tensor, Tensor, Tensor)""",
     modes="It returns the normalised sum as static int8, by one or two scales, and the sum.",
     missing="A5's other result types.",
-    source="op-plugin's page and binding.",
+    source="op-plugin's page, binding and tests.",
 )
 def npu_add_rms_norm_quant(
     x1: Tensor,
@@ -111,6 +111,7 @@ def npu_add_rms_norm_quant(
     offsets: tuple[torch.dtype, ...] = BFLOAT16 if x1.dtype == torch.bfloat16 else INT32
     if chip_name() == "A5":
         factors, offsets = FLOATS, (*FLOATS, *INT32)
+        scales2 = torch.ones_like(scales1) if scales2 is None else scales2  # it always writes both
     codes = []
     for i, (scales, zero_points) in enumerate(
         [(scales1, zero_points1), (scales2, zero_points2)], 1
