@@ -71,6 +71,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", &empty);
   library.impl("empty_strided", &empty_strided);
   library.impl("_efficientzerotensor", &efficient_zeros);
+  library.impl("zeros", &zeros);
   library.impl("set_", &set_empty);
   library.impl("_to_copy", &to_copy);
   library.impl("_has_compatible_shallow_copy_type", &can_share_data);

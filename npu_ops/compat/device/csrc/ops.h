@@ -81,6 +81,12 @@ inline Tensor efficient_zeros(c10::IntArrayRef size, Optional<c10::ScalarType> d
   return zeros.zero_();
 }
 
+// Unlike empty, torch_npu's ignores pin_memory: op-plugin's ZerosKernelNpuOpApi.cpp.
+inline Tensor zeros(c10::IntArrayRef size, Optional<c10::ScalarType> dtype,
+                    Optional<c10::Layout> layout, Optional<c10::Device> device, Optional<bool>) {
+  return efficient_zeros(size, dtype, layout, device, false);
+}
+
 inline Tensor& set_empty(Tensor& self) {
   return self.set_(self.new_empty({0}).storage(), 0, {0}, {});
 }
