@@ -172,7 +172,6 @@ def _multiply(x: Tensor, row_scale: Tensor | None, dtype: torch.dtype, **expert:
     modes="It is `npu_grouped_matmul`, with the groups' ends in a list.",
     missing="The same as for `npu_grouped_matmul`.",
     source="op-plugin's page.",
-    fake=False,
 )
 def npu_grouped_matmul_listed(group_list: Sequence[int] | None, **given: Any) -> Any:
     ends = torch.tensor(group_list) if group_list else None

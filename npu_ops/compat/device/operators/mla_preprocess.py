@@ -51,7 +51,6 @@ A slot of -1 is skipped."""
     modes=f"{_MODES} The cache is plain or NZ, and `inner_out` gets the query's latent.",
     missing="The `no_quant` mode.",
     source="vllm-ascend's binding, kernel and callers, and sgl-kernel-npu's page and tests.",
-    fake=False,
 )
 def vllm_mla_preprocess(**given: Any) -> tuple[Tensor, ...]:
     args = SimpleNamespace(**given)
@@ -80,7 +79,6 @@ def vllm_mla_preprocess(**given: Any) -> tuple[Tensor, ...]:
     modes=f"{_MODES} The cache is plain, NZ or int8 NZ. Like the kernel, it ignores `gamma0` and "
     "`beta0`.",
     source="sgl-kernel-npu's page, kernel and tests.",
-    fake=False,
 )
 def sglang_mla_preprocess(**given: Any) -> tuple[Tensor, ...]:
     args = SimpleNamespace(**given)
