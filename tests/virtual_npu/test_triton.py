@@ -136,3 +136,22 @@ def test_the_device_neither_imports_triton_nor_minds_the_order(program):
     command = [sys.executable, "-c", f"import sys; from npu_ops import compat; {program}; {check}"]
     plain = {name: x for name, x in os.environ.items() if name != "NPU_OPS_VIRTUAL_NPU"}
     subprocess.run(command, env=plain, check=True)
+
+
+@triton.jit
+def running_products(x_ptr, out_ptr, rows):
+    line = tl.arange(0, 4)
+    last = tl.load(x_ptr + line)
+    square = last * last
+    for row in range(rows):
+        this = tl.load(x_ptr + row * 4 + line)
+        tl.store(x_ptr + line, this)  # so the same load gives another value each time
+        tl.store(out_ptr + row * 4 + line, tl.load(x_ptr + line) * last + square)
+        last = this
+
+
+def test_a_repeated_line_of_a_kernel_sees_each_new_value():
+    x = torch.arange(2, 22, dtype=torch.int16).view(5, 4)
+    out = torch.empty_like(x, device="npu")
+    running_products[(1,)](x.npu(), out, 5)
+    assert torch.equal(out.cpu(), x * x[[0, 0, 1, 2, 3]] + x[0] * x[0])

@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, TensorWrapper
 
 from npu_ops.compat.device import host_kernels
-from npu_ops.compat.device.triton import numbers
+from npu_ops.compat.device.triton import numbers, plans
 
 _KERNELS = (JITFunction, interpreter.InterpretedFunction)
 _builder, _semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
@@ -124,7 +124,7 @@ def _arange(start: int, end: int, *, ret_ty: Any = None) -> Any:
     if not (isinstance(start, int) and isinstance(end, int) and start < end):
         raise ValueError(f"arange: expected two rising constants, got {start} and {end}")
     block = tl.block_type(tl.int32, [end - start])
-    return tl.tensor(_builder.create_make_range(block, start, end), block)
+    return tl.tensor(_semantic.builder.create_make_range(block, start, end), block)
 
 
 @contextmanager
@@ -132,7 +132,7 @@ def _language() -> Iterator[None]:
     """Until it ends, Triton's functions compute. Afterwards they compile for a GPU again."""
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
-        for owner, name, value in numbers.replacements():
+        for owner, name, value in (*numbers.replacements(), *plans.replacements()):
             scope.set_attr(owner, name, value)
         for kind in _KERNELS:
             scope.set_attr(kind, "__call__", _call)
@@ -142,7 +142,7 @@ def _language() -> Iterator[None]:
         # On Ascend a block's size need not be a power of two.
         scope.set_attr(_utils, "is_power_of_two", lambda size: size > 0)
         scope.set_attr(_semantic, "arange", _arange)
-        # This check takes most of the interpreter's time, and reports only in debug mode.
+        # This check is slow, and reports only in debug mode.
         options = dataclasses.replace(_builder.options, sanitize_overflow=False)
         scope.set_attr(_builder, "options", options)
         yield

@@ -42,6 +42,9 @@ def _widened(value: Any) -> Any:
     if value.data.dtype == bool:  # a comparison keeps its operands' type
         return interpreter.TensorHandle(value.data, tl.int1)
     dtype, _ = _NARROW[value.dtype.scalar.name]
+    if dtype is torch.bfloat16:  # much quicker than a call to torch
+        bits = value.data.astype(numpy.uint32) << 16
+        return interpreter.TensorHandle(bits.view(numpy.float32), tl.float32)
     numbers = torch.from_numpy(numpy.array(value.data)).view(dtype).float()
     return interpreter.TensorHandle(numbers.numpy(), tl.float32)
 
