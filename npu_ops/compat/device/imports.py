@@ -12,6 +12,8 @@ _HOME = "npu_ops.compat.device.modules"
 # The real ones need a card, so ours come first.
 REPLACED = {
     "acl": "acl",
+    "custom_pypto": "custom_pypto",
+    "fla_npu": "fla_npu",
     "torch.npu": "torch_npu.npu",
     "torch_npu": "torch_npu",
     "torchair": "torchair",
