@@ -90,6 +90,14 @@ def test_pinned_memory():
     assert pinned[0].to("npu", non_blocking=True).to("cpu", non_blocking=True).tolist() == [1] * 4
 
 
+def test_only_some_factories_refuse_to_pin_a_cards_memory():
+    options = {"device": "npu:1", "pin_memory": True}
+    made = torch.zeros(2, **options), torch.ones(2, **options), torch.arange(2, **options)
+    assert [(x.device.index, x.tolist()) for x in made] == [(1, [0, 0]), (1, [1, 1]), (1, [0, 1])]
+    with pytest.raises(RuntimeError, match="Only dense CPU tensors can be pinned"):
+        torch.empty(2, **options)
+
+
 def test_a_format_is_a_tag_on_the_storage():
     plain = torch.arange(6.0).view(2, 3).npu()
     tiled = torch_npu.npu_format_cast(plain, torch_npu.Format.FRACTAL_NZ)
@@ -100,7 +108,7 @@ def test_a_format_is_a_tag_on_the_storage():
         2,
     ]
     assert torch.equal(plain, tiled)
-    assert torch_npu.npu_format_cast(tiled, 29) is tiled
+    assert torch_npu.npu_format_cast(tiled, 29, torch.half) is tiled
     assert torch_npu.get_npu_format(torch_npu.npu_format_cast_(tiled, 2)) == 2
     made = torch_npu.empty_with_format([2, 16], dtype=torch.half, device="npu:1", acl_format=29)
     assert (torch_npu.get_npu_format(made), made.dtype, made.device.index) == (29, torch.half, 1)

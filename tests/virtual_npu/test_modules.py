@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 import torch_npu
-from torch_npu.testing import common_utils, testcase
+from torch_npu.testing import common_distributed, common_utils, testcase
 
 from npu_ops import ParametersInvalid, compat
 
@@ -138,6 +138,8 @@ def test_what_serving_stacks_import():
     assert x.dtype == torch.half
     with torchair.scope.npu_stream_switch("11"), torchair.scope.super_kernel("a", ""):
         assert torch_npu._C._weak_ref_tensor(x).data_ptr() == x.data_ptr()
+    importlib.import_module("custom_pypto")
+    assert torch.ops.custom_pypto.npu_lightning_indexer_pto.overloads()
     importlib.import_module("custom_ops")
     assert torch.ops.custom.npu_gather_selection_kv_cache.overloads()
 
@@ -166,6 +168,9 @@ def test_the_vendors_test_helpers(chip):
     with pytest.raises(AssertionError):
         case.assertEqual(host, card + 0.01)  # noqa: PT009
 
+    assert torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"disable"
+    with pytest.raises(unittest.SkipTest, match="needs 3 cards"):
+        common_distributed.skipIfUnsupportMultiNPU(3)(lambda: 1)()
     families = {"A2": "Ascend910B", "A3": "Ascend910_93", "A5": "Ascend950"}
     assert common_utils.SupportedDevices([families.pop(chip)])(lambda: 1)() == 1
     with pytest.raises(unittest.SkipTest):

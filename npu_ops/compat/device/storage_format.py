@@ -59,7 +59,7 @@ def _as_format(value: int | Tensor) -> Format:
     return Format(value)
 
 
-def _cast(tensor: Tensor, acl_format: int | Tensor, **dtypes: int | None) -> Tensor:
+def _cast(tensor: Tensor, acl_format: int | Tensor, *dtypes: int | None) -> Tensor:
     wanted = _as_format(acl_format)
     if get_npu_format(tensor) == wanted:
         return tensor
@@ -68,7 +68,7 @@ def _cast(tensor: Tensor, acl_format: int | Tensor, **dtypes: int | None) -> Ten
     return copy
 
 
-def _cast_in_place(tensor: Tensor, acl_format: int, **dtypes: int | None) -> Tensor:
+def _cast_in_place(tensor: Tensor, acl_format: int, *dtypes: int | None) -> Tensor:
     wanted = _as_format(acl_format)
     if get_npu_format(tensor) != wanted:
         native.controls.set_format(tensor, wanted)
@@ -83,7 +83,7 @@ def _empty(size: list[int], acl_format: int = 2, **options: Any) -> Tensor:
 
 def register() -> list[str]:
     """Return the names of the operators."""
-    dtypes = "*, int? customize_dtype=None, int? input_dtype=None"
+    dtypes = "int? customize_dtype=None, int? input_dtype=None"
     operators: dict[str, Any] = {
         "get_npu_format(Tensor self) -> int": get_npu_format,
         f"npu_format_cast(Tensor self, int acl_format, {dtypes}) -> Tensor": _cast,
@@ -92,7 +92,7 @@ def register() -> list[str]:
             _cast_in_place
         ),
         f"npu_format_cast_(Tensor(a!) self, Tensor src, {dtypes}) -> Tensor(a!)": (
-            lambda tensor, source, **_: tensor.copy_(source)
+            lambda tensor, source, *_: tensor.copy_(source)
         ),
         "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
         "Device? device=None, bool? pin_memory=None, int acl_format=2, "

@@ -46,6 +46,11 @@ const std::unordered_set<std::string> kWholeOps = {
     "aten::copy_",
 };
 
+const std::unordered_set<std::string> kVendorFactories = {
+    "aten::arange",    "aten::eye",      "aten::linspace", "aten::ones",
+    "aten::ones_like", "aten::randperm", "aten::zeros",
+};
+
 struct IgnoreWarnings : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -71,7 +76,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", &empty);
   library.impl("empty_strided", &empty_strided);
   library.impl("_efficientzerotensor", &efficient_zeros);
-  library.impl("zeros", &zeros);
   library.impl("set_", &set_empty);
   library.impl("_to_copy", &to_copy);
   library.impl("_has_compatible_shallow_copy_type", &can_share_data);
@@ -85,6 +89,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
                            has(DispatchKey::CompositeExplicitAutogradNonFunctional));
     if (kMetadataOps.contains(name)) {
       library.impl(name.c_str(), boxed<&change_metadata>());
+    } else if (kVendorFactories.contains(op.schema().name()) &&
+               op.schema().argumentIndexWithName("pin_memory")) {
+      library.impl(name.c_str(), boxed<&make_unpinned>());
     } else if (is_split || kWholeOps.contains(name)) {
       library.impl(name.c_str(), boxed<&launch>());
     }

@@ -81,10 +81,11 @@ inline Tensor efficient_zeros(c10::IntArrayRef size, Optional<c10::ScalarType> d
   return zeros.zero_();
 }
 
-// Unlike empty, torch_npu's ignores pin_memory: op-plugin's ZerosKernelNpuOpApi.cpp.
-inline Tensor zeros(c10::IntArrayRef size, Optional<c10::ScalarType> dtype,
-                    Optional<c10::Layout> layout, Optional<c10::Device> device, Optional<bool>) {
-  return efficient_zeros(size, dtype, layout, device, false);
+// torch builds a factory on empty, which refuses pin_memory. Those that op-plugin has ignore it.
+inline void make_unpinned(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  last(*stack, schema.arguments().size())[*schema.argumentIndexWithName("pin_memory")] = false;
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);  // serves any device
 }
 
 inline Tensor& set_empty(Tensor& self) {

@@ -4,8 +4,15 @@ from torch import Tensor
 
 from npu_ops.compat.device import capture
 from npu_ops.compat.device.modules import missing
+from npu_ops.compat.device.modules.torch_npu.npu import options
 
 _NPUTaskGroupHandle = capture.Ops
+
+
+def _npu_getOption(name: str) -> bytes:
+    if name != "ALLOW_INTERNAL_FORMAT":
+        raise NotImplementedError(f"the virtual NPU does not emulate the option {name}")
+    return b"enable" if options.config.allow_internal_format else b"disable"
 
 
 def _weak_ref_tensor(tensor: Tensor) -> Tensor:
