@@ -66,12 +66,18 @@ def choose(
         return BACKENDS[forced], []
 
     passed_over: list[str] = []
+    fallbacks: list[Backend] = []
     for backend in BACKENDS.values():
         if backend.device_type == device_type and backend.may_have_kernel(op):
             reason = unsupported_reason(backend.name, op, device_type, call, options)
-            if reason is None:
+            if reason := reason or backend.only_if_forced():
+                passed_over.append(f"{backend.name}: {reason}")
+            elif (is_fallback := backend.kernels[op].is_fallback) and is_fallback(call):
+                fallbacks.append(backend)
+            else:
                 return backend, passed_over
-            passed_over.append(f"{backend.name}: {reason}")
+    if fallbacks:
+        return fallbacks[0], passed_over
     if reason := unsupported_reason("reference", op, device_type, call, options):
         raise BackendUnavailable(f"no back end can run {op}; for the reference, {reason}")
     return _REFERENCE, passed_over
@@ -81,6 +87,12 @@ def checks_values_on(device_type: str) -> bool:
     return device_type == "cpu" or settings.flag("NPU_OPS_CHECK")
 
 
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
 def run(op: str, call: Call, forced: str | None, options: Options) -> tuple[Backend, object]:
     """Fill the call's outputs. Return the back end, and what its kernel returned."""
     device_type = call.device.type
@@ -88,13 +100,14 @@ def run(op: str, call: Call, forced: str | None, options: Options) -> tuple[Back
     if not backend.checks_values and checks_values_on(device_type):
         call.check_values()
     if passed_over and backend is _REFERENCE:
-        message = f"npu_ops.{op} runs on the slow reference ({'; '.join(passed_over)})"
-        if message not in _warned:
-            _warned.add(message)
-            warnings.warn(message, stacklevel=1)
+        _warn_once(f"npu_ops.{op} runs on the slow reference ({'; '.join(passed_over)})")
     try:
         return backend, backend.run(op, call)
     except KernelMissing:
+        other, reasons = choose(op, device_type, forced, call, options)
+        for reason in reasons if other is not _REFERENCE else ():  # which has its own warning
+            if reason.startswith(f"{backend.name}: "):
+                _warn_once(f"npu_ops.{op} falls back to {other.name} ({reason})")
         return run(op, call, forced, options)
 
 

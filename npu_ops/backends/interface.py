@@ -57,6 +57,7 @@ class Kernel(NamedTuple):
     run: Callable[[Any], object]
     supports: Collection[str]
     unsupported_reason: Callable[[Any], str | None] | None
+    is_fallback: Callable[[Any], bool] | None = None
 
 
 _KERNELS: dict[str, dict[str, Kernel]] = defaultdict(dict)
@@ -66,6 +67,7 @@ def kernel(
     *ops: str,
     supports: Collection[str] = (),
     unsupported_reason: Callable[[Any], str | None] | None = None,
+    is_fallback: Callable[[Any], bool] | None = None,
 ) -> Callable[[Run], Run]:
     """Declare a function as the kernel of these ops, in the back end whose package holds it.
 
@@ -75,10 +77,13 @@ def kernel(
         supports: The options that it implements, each a name or "name=value". A call that gives
             any other option a value that is not its default goes to the next back end.
         unsupported_reason: Says why it cannot take a call, or returns None.
+        is_fallback: Says whether it would be slow at a call that it can take. It then gets the
+            call only if no other back end for the device has better. Given None, it answers for
+            an ordinary call.
     """
 
     def declare(run: Run) -> Run:
-        declared = Kernel(run, frozenset(supports), unsupported_reason)
+        declared = Kernel(run, frozenset(supports), unsupported_reason, is_fallback)
         _KERNELS[run.__module__.split(".")[2]].update(dict.fromkeys(ops, declared))
         return run
 
@@ -115,6 +120,8 @@ class Backend(NamedTuple):
     )
     # Makes an op's cache, given how many of its first arguments it writes to.
     launch_cache: Callable[[int], LaunchCache] | None = None
+    # Why it runs only when it is forced, or None.
+    only_if_forced: Callable[[], str | None] = lambda: None
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
