@@ -16,4 +16,17 @@ wheels() {
 wheels torch_npu-2.13.0 torch-npu==2.13.0
 wheels mindiesd-3.1.0 mindiesd==3.1.0 einops
 
-exec "$python" -m pytest --full -m ascend tests/backends "$@"
+# The virtual NPU cannot be taken away again, so its tests have a process of their own.
+ran=false
+run() {
+  local status=0
+  "$python" "$@" || status=$?
+  case $status in
+    0) ran=true ;;
+    5) ;; # the arguments select no test here
+    *) exit $status ;;
+  esac
+}
+run -m pytest --full -m ascend tests/backends "$@"
+run -m npu_ops run -m pytest --full -m ascend tests/virtual_npu/test_pypto.py "$@"
+$ran

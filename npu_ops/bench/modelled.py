@@ -14,8 +14,8 @@ from npu_ops.bench.results import Figure, Result
 
 # Requests, tokens a request, keys a request, and the target and aim.
 DECODES: tuple[tuple[int, int, int, tuple[int, ...]], ...] = (
-    (4, 2, 65536, (750_000, 500_000)),
-    (1, 1, 131072, ()),
+    (4, 2, 65536, (250_000, 220_000)),
+    (1, 1, 131072, (200_000, 150_000)),
     (16, 1, 3000, ()),
 )
 

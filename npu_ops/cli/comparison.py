@@ -74,6 +74,5 @@ def _compare_selection(actual: list[Tensor], sample: Sample, target: Target) -> 
     testing.assert_valid_selection(actual[0], scores, sorted=in_order, rtol=rtol)
     for kept in actual[1:]:
         padded = torch.nn.functional.pad(scores, (0, 1), value=-torch.inf)
-        testing.assert_scores_close(
-            kept, padded.take_along_dim(actual[0].long() % padded.shape[-1], -1)
-        )
+        expected = padded.take_along_dim(actual[0].long() % padded.shape[-1], -1)
+        testing.assert_scores_close(kept, expected, rtol=2e-3 if always_fp16 else 1e-4)

@@ -50,7 +50,8 @@ def lightning_indexer_decode_compute(
     tensors = dict(zip(_KINDS, (*operands, act_seq_key, block_table, topk_res), strict=True))
     if reason := runtime.unusable():
         raise BackendUnavailable(f"lightning_indexer_decode_compute needs pypto: {reason}")
-    from npu_ops.backends.pypto import indexer, kernels
+    from npu_ops.backends.pypto import kernels
+    from npu_ops.backends.pypto.indexer.selection import unsupported_shape
     from npu_ops.backends.pypto.kernels.indexer import decode_unflattened
     from npu_ops.backends.pypto.kernels.scoring import Inputs
 
@@ -64,7 +65,7 @@ def lightning_indexer_decode_compute(
     if sizes.get("tokens", 0) % sizes.get("requests", 1):
         expected = f"the same number of tokens for each of {sizes['requests']} requests"
         checks.refuse("idx_query", expected, f"{sizes['tokens']} tokens")
-    if reason := indexer.unsupported_shape(sizes["N"], sizes["D"], sizes["BLOCK_SIZE"], k, tiling):
+    if reason := unsupported_shape(sizes["N"], sizes["D"], sizes["BLOCK_SIZE"], k, tiling):
         raise ParametersInvalid(reason)
     *inputs, indices = tensors.values()
     decode_unflattened(Inputs(*inputs), indices, tiling)

@@ -7,6 +7,7 @@ BACKEND = Backend(
     name="pypto",
     device_type="npu",
     unusable=runtime.unusable,
-    detail=lambda: f"our kernels, pypto {runtime.VERSION}",
-    simulator=lambda: "interpreter",
+    detail=lambda: f"our kernels, pypto {runtime.version()}",
+    simulator=runtime.interpreter,
+    only_if_forced=runtime.only_if_forced,
 )

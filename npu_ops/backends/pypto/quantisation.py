@@ -20,7 +20,11 @@ def _unsupported_reason(call: QuantiseCall) -> str | None:
         return f"it takes blocks of up to {_LARGEST_BLOCK} values"
     if call.scales.numel() * _row_width(call) > runtime.LARGEST_TENSOR:
         return f"it takes tensors of up to {runtime.LARGEST_TENSOR} elements"
-    return runtime.unsupported_device(call.device)
+    return launch.unsupported(_variant(call), call.device)
+
+
+def _variant(call: QuantiseCall) -> object:
+    return call.x.dtype, _row_width(call)
 
 
 @kernel(
@@ -39,7 +43,8 @@ def run(call: QuantiseCall) -> None:
     in_place = _blocks_are_rows(call) and call.codes.is_contiguous()
     codes = call.codes.view(x.shape) if in_place else torch.empty_like(x, dtype=torch.int8)
     scales = call.scales.contiguous()
-    launch.run(Launch("quantise_rows", (x,), (codes, scales.view(-1, 1)), call.rule.ceiling))
+    with launch.falling_back(_variant(call), call.device):
+        launch.run(Launch("quantise_rows", (x,), (codes, scales.view(-1, 1)), call.rule.ceiling))
     if not in_place:
         rows, columns = call.block
         blocks = codes[:, : rows * columns].reshape(*scales.shape, rows, columns)

@@ -47,9 +47,7 @@ _costs: ContextVar[list[Cost] | None] = ContextVar("costs", default=None)
 
 def interpret(launch: Launch) -> None:
     """Fill the outputs. A kernel that does not fit the chip's buffers raises."""
-    tensors = (*launch.inputs, *launch.outputs)
-    kinds = tuple((tensor.dtype, tensor.shape[1:]) for tensor in tensors)
-    key = ENTRIES, launch.entry, kinds, launch.option
+    key = ENTRIES, launch.form
     results = _run("interpret", launch, calculator.library(), key not in _compiled)
     _compiled.add(key)
     if (costs := _costs.get()) is not None:
@@ -83,7 +81,11 @@ def _run(action: str, launch: Launch, *arguments: object) -> Any:
         inputs, outputs = (tuple(x.detach().clone() for x in side) for side in launch[1:3])
         job = action, ENTRIES, launch._replace(inputs=inputs, outputs=outputs), arguments
         torch.save(job, folder / "job.pt")
+        # The cost model runs python3 to draw charts, which can take longer than the model does.
+        (folder / "python3").write_text("#!/bin/sh\n")
+        (folder / "python3").chmod(0o700)
         settings = {
+            "PATH": os.pathsep.join([name, *os.get_exec_path()]),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             "HOME": name,  # PyPTO keeps files there

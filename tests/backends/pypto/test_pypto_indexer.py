@@ -12,7 +12,7 @@ from npu_ops.backends.pypto import simulator
 from npu_ops.bench import modelled
 from npu_ops.cli import main
 
-from support.inputs.indexer import assert_selects_as_oracle, random_requests, stored
+from support.inputs.indexer import assert_selects_as_oracle, by_request, random_requests, stored
 from support.inputs.pypto import (
     SMALL,
     SMALL_SHAPE,
@@ -20,6 +20,7 @@ from support.inputs.pypto import (
     decode_arguments,
     decode_problem,
 )
+from support.oracles import indexer as oracle
 
 pytestmark = pytest.mark.ascend
 
@@ -86,6 +87,47 @@ def test_lightning_indexer_with_ragged_queries(layout, in_order):
     assert in_order or (indices.masked_fill(indices < 0, 999).diff() >= 0).all()
 
 
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("BSND", {"rounding": "ascend", "top_k": 2048}),
+        ("TND", {"causal": False, "sorted": False, "top_k": 20}),
+    ],
+)
+def test_key_ranges_and_scores_with_float32_scales(layout, options):
+    """Tiles hold 8192 keys, and segments 65536."""
+    ranges = [
+        [[0, 10**12], [8191, 8193], [8192, 66000], [65530, 65540], [66490, 66500]],
+        [[40, 90], [7, 7], [95, 3]],
+        [[0, 5]],
+        [[100, 200], [0, 2]],
+    ]
+    requests = random_requests([66500, 90, 0, 50], [5, 3, 1, 2], 16, 32)
+    for request, own in zip(requests, ranges, strict=True):
+        request.ranges = torch.tensor(own)
+        request.key_scale *= 1e-10  # which float16 cannot hold
+    requests[1].weights[0] *= 1e-3 if "rounding" in options else 1e9
+    requests[1].key_scale[50:] = torch.nan
+    requests[3].key_scale[1] = -torch.inf
+    requests[3].weights = requests[3].weights.abs()
+    given = stored(requests, layout, 1024, spare=1, index_dtype=torch.int64)
+    results = npu_ops.lightning_indexer(**given, **options, return_scores=True, backend="pypto")
+
+    rtol = 1e-5 if "rounding" in options else 2e-3
+    indices = by_request(results[0], requests, layout, -1)
+    scores = by_request(results[1], requests, layout, -torch.inf)
+    for request, chosen, kept in zip(requests, indices, scores, strict=True):
+        rules = options.get("causal", True), options.get("rounding", "fp32")
+        expected = torch.from_numpy(oracle.scores(request, *rules))
+        padded = torch.nn.functional.pad(expected, (0, 1), value=-torch.inf)
+        at_chosen = padded.take_along_dim(chosen.long() % padded.shape[1], 1)
+        testing.assert_scores_close(kept, at_chosen, rtol=rtol)
+        if request is not requests[3]:  # to that function, -inf is a key that is not seen
+            in_order = options.get("sorted", True)
+            testing.assert_valid_selection(chosen, expected, sorted=in_order, rtol=rtol)
+    assert indices[3][:, :3].tolist() == [[-1, -1, -1], [0, 1, -1]]
+
+
 def test_lengths_and_pages_out_of_range(monkeypatch):
     given = decode_arguments(*decode_problem([64, 64], 1, **SMALL_SHAPE))
     given["block_table"][0] = torch.tensor([-7, 10**9, 0])
@@ -112,7 +154,6 @@ def test_nothing_to_select_needs_no_kernel():
         ({"page_size": 8}, {}, "keys a page: .*got 8"),
         ({"page_size": None}, {}, "only paged int8"),
         ({}, {"top_k": 2049}, "selected keys: expected 1 to 2048"),
-        ({}, {"causal": False}, "does not implement causal"),
     ],
 )
 def test_what_the_kernel_does_not_take(shape, change, reason):

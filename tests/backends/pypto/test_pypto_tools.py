@@ -14,17 +14,29 @@ from npu_ops import BackendUnavailable, LightningIndexerConfigs, testing
 from npu_ops.backends.pypto import calculator, simulator
 from npu_ops.backends.pypto.runtime import Launch
 
-from support.inputs.indexer import assert_selects_as_oracle
+from support.inputs.indexer import assert_selects_as_oracle, prolog_inputs
 from support.inputs.pypto import (
     SMALL,
     SMALL_SHAPE,
     assert_decodes,
+    assert_prolog,
     decode_arguments,
     decode_problem,
+    filled_caches,
 )
 
 pytestmark = pytest.mark.ascend
 KERNELS = "npu_ops.backends.pypto.kernels"
+
+
+def break_kernel(tmp_path, monkeypatch, file, right, wrong):
+    copy = shutil.copytree(find_spec(KERNELS).submodule_search_locations[0], tmp_path / "broken")
+    for path in copy.glob("*.py"):
+        source = path.read_text().replace(KERNELS, "broken")
+        assert path.stem != file or right in source
+        path.write_text(source.replace(right, wrong) if path.stem == file else source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(simulator, "ENTRIES", "broken.entries")
 
 
 @pytest.mark.parametrize(
@@ -33,19 +45,21 @@ KERNELS = "npu_ops.backends.pypto.kernels"
         ("scoring", "ReLuType.RELU", "ReLuType.NO_RELU"),
         ("scoring", "inputs.table[request, entry + i]", "entry + i"),
         ("indexer", "(count - 1 - token - row)", "0 * token"),
-        ("selection", "positions + tiles * tile", "positions + tile"),
+        ("selection", "i * tile", "tile"),
     ],
 )
 def test_a_broken_kernel_is_caught(tmp_path, monkeypatch, file, right, wrong):
-    copy = shutil.copytree(find_spec(KERNELS).submodule_search_locations[0], tmp_path / "broken")
-    for path in copy.glob("*.py"):
-        source = path.read_text().replace(KERNELS, "broken")
-        assert path.stem != file or right in source
-        path.write_text(source.replace(right, wrong) if path.stem == file else source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(simulator, "ENTRIES", "broken.entries")
+    break_kernel(tmp_path, monkeypatch, file, right, wrong)
     with pytest.raises(AssertionError, match=r"row \[\d\], column"):
         assert_decodes(*decode_problem([600, 20], 2, **SMALL_SHAPE), **SMALL)
+
+
+def test_a_prolog_that_skips_no_slot_is_caught(tmp_path, monkeypatch):
+    break_kernel(tmp_path, monkeypatch, "prolog", "[count, columns]", "[1, columns]")
+    given = prolog_inputs(2, 1, 32, 8) | {"slots": torch.tensor([3, -1])}
+    before = filled_caches(given)
+    with pytest.raises(AssertionError, match="no slot names"):
+        assert_prolog(given, before, npu_ops.indexer_prolog(**given, backend="pypto"))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +86,10 @@ def test_the_compiled_graph_computes_what_the_traced_one_does(monkeypatch):
     given = testing.decode_inputs(testing.indexer_inputs([65536 + 2500], 2, layout="TND"))
     npu_ops.lightning_indexer_decode(**given, backend="pypto")
     npu_ops.npu_dynamic_block_quant(torch.randn(1024, 128).bfloat16(), backend="pypto")
-    assert [set(each) for each in verdicts] == [{"PASS"}, {"PASS"}], verdicts
+    given = prolog_inputs(9, 64, dtype=torch.bfloat16)
+    given["slots"][2] = -1
+    npu_ops.indexer_prolog(**given, backend="pypto")
+    assert [set(each) for each in verdicts] == [{"PASS"}] * 3, verdicts
 
 
 def test_the_body_in_a_users_graph(monkeypatch):

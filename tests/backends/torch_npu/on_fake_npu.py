@@ -7,6 +7,7 @@ call, what served it. A fake tensor has no values, so a host synchronisation wou
 import json
 import os
 import sys
+import tempfile
 import warnings
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import npu_ops
 from npu_ops import dispatch, testing
 from npu_ops._core import op as registration
-from npu_ops.backends.pypto import launch
+from npu_ops.backends.pypto import launch, runtime
 from npu_ops.backends.torch_npu import vendor
 
 from support.inputs.attention import mla_request, stored
@@ -129,7 +130,10 @@ def served_by(op, arguments):
 if __name__ == "__main__":
     _setup_privateuseone_for_python_backend("npu")
     libraries, real_call = vendor_wheel.define(OPERATORS), vendor.call
-    os.environ["ASCEND_HOME_PATH"] = "somewhere"
+    cann = tempfile.TemporaryDirectory()
+    os.makedirs(os.path.join(cann.name, "include", "pto"))
+    os.environ["ASCEND_HOME_PATH"] = cann.name
+    runtime.version = lambda: "0.2.1"  # the one that this CANN brings
     report = {}
     for chip, version in {"A2": 223, "A3": 253, "A5": 260}.items():
         npu = SimpleNamespace(is_available=lambda: True, get_soc_version=lambda v=version: v)
@@ -139,7 +143,8 @@ if __name__ == "__main__":
         report[chip] = {name: served_by(op, arguments) for name, op, arguments in calls()}
         report[chip]["described"] = npu_ops.describe_backend("lightning_indexer", "npu")
     del os.environ["ASCEND_HOME_PATH"]
+    npu.get_soc_version = lambda: 223
     report["no CANN path"] = served_by(
-        *next(call[1:] for call in calls() if call[0] == "128 heads")
+        *next(call[1:] for call in calls() if call[0] == "int8 flash")
     )
     print(json.dumps(report))

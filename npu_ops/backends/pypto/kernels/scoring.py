@@ -1,22 +1,31 @@
-"""The indexer's scores: two products on the cube, then the key scales on a vector core."""
+"""The indexer's scores: two products on the cube, and the key scales from vector cores."""
 
 from typing import NamedTuple
 
 import pypto
 
-from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, clamped, joined, window
+from npu_ops.backends.pypto.indexer.options import FIXPIPE_DIVISOR
+from npu_ops.backends.pypto.kernels.language import (
+    Scalar,
+    Tensor,
+    cast,
+    clamped,
+    joined,
+    one_task,
+    window,
+)
 from npu_ops.ops.indexer.calls import Tiling
 
-# The fixpipe applies both on the way to fp16. The factor is never undone, as it keeps the order.
-_RELU_AND_SCALE = {"scale": 1 / 2048, "relu_type": pypto.ReLuType.RELU}
-_VECTOR_KEYS = 2048
+# The fixpipe applies both on the way to fp16. The factor keeps the order.
+_RELU_AND_SCALE = {"scale": 1 / FIXPIPE_DIVISOR, "relu_type": pypto.ReLuType.RELU}
+_SCALES_A_TASK = 4096
 
 
 class Inputs(NamedTuple):
     query: Tensor  # int8 [tokens * heads, width]
     query_scale: Tensor  # fp16 [tokens, heads]
     key: Tensor  # int8 [pages * page_size, width]
-    key_scale: Tensor  # fp16 [pages, page_size]
+    key_scale: Tensor  # any float [pages, page_size]
     weights: Tensor  # fp16 [tokens, heads]
     key_lens: Tensor  # int32 [requests]
     table: Tensor  # int32 [requests, entries]
@@ -28,16 +37,15 @@ def head_weights(inputs: Inputs, token: Scalar, rows: int) -> Tensor:
     One product with it then sums the heads of all those tokens.
     """
     shape = [1, inputs.weights.shape[1]]
-    pypto.set_vec_tile_shapes(*shape)
-    lines = []
-    for row in range(rows):
-        at = [token + row, 0]
-        own = window(inputs.weights, shape, at) * window(inputs.query_scale, shape, at)
-        zeros = [pypto.full(shape, 0.0, pypto.DT_FP16) for _ in range(rows - 1)]
-        lines.append(joined([*zeros[:row], own, *zeros[row:]], 1))
-    diagonal = joined(lines, 0)
-    pypto.set_vec_tile_shapes(*diagonal.shape)
-    return diagonal * 1.0  # one task writes it whole, so each cube task waits for that one alone
+    pypto.set_vec_tile_shapes(rows, rows * shape[1])
+    with one_task():  # so that each cube task waits for that one alone
+        lines = []
+        for row in range(rows):
+            at = [token + row, 0]
+            own = window(inputs.weights, shape, at) * window(inputs.query_scale, shape, at)
+            zeros = [pypto.full(shape, 0.0, pypto.DT_FP16) for _ in range(rows - 1)]
+            lines.append(joined([*zeros[:row], own, *zeros[row:]], 1))
+        return joined(lines, 0) * 1.0
 
 
 def score_pages(
@@ -48,8 +56,11 @@ def score_pages(
     request: Scalar,
     entry: Scalar,
     count: int,
-) -> Tensor:
-    """Return fp32 [rows, count * page_size] for `count` table entries from `entry` on."""
+) -> tuple[Tensor, Tensor]:
+    """Return fp32 sums [rows, keys] and scales [1, keys], for `count` table entries from `entry`.
+
+    The scales wait for nothing, so vector cores collect them while the cube works.
+    """
     rows, all_heads = weights.shape
     cached, page_size = inputs.key_scale.shape
     width = inputs.query.shape[1]
@@ -68,11 +79,16 @@ def score_pages(
 
     pypto.set_vec_tile_shapes(rows, page_size)
     all_sums = _side_by_side(sums)
-    scales = _side_by_side([window(inputs.key_scale, [1, page_size], [page, 0]) for page in pages])
-    # With one tile for all, the compiler would load each page's scales in a task of their own.
-    tile_pages = max(1, min(_VECTOR_KEYS // page_size, count // 2))
-    pypto.set_vec_tile_shapes(rows, tile_pages * page_size)
-    return all_sums * pypto.cast(scales, pypto.DT_FP32)
+    at_once = max(1, _SCALES_A_TASK // page_size)
+    scales = pypto.Tensor([1, count * page_size], pypto.DT_FP32)
+    for first in range(0, count, at_once):
+        some = pages[first : first + at_once]
+        pypto.set_vec_tile_shapes(1, len(some) * page_size)
+        with one_task():  # without the products, each page would have a task of its own
+            parts = [window(inputs.key_scale, [1, page_size], [page, 0]) for page in some]
+            parts = [x * 1.0 if x.dtype == pypto.DT_FP32 else cast(x, pypto.DT_FP32) for x in parts]
+            pypto.assemble(joined(parts, 1) * 1.0, [0, first * page_size], scales)
+    return all_sums, scales
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:

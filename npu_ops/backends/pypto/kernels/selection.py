@@ -4,11 +4,12 @@ Tiles are merged from the last to the first, with positions counted from the ear
 then move by constants alone, which matters: the interpreter reads a run-time offset as 0.
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pypto
 
-from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, joined, window
+from npu_ops.backends.pypto.kernels.language import Scalar, Tensor, joined, one_task, window
 
 # In falling order, so that a key beats an empty place, which beats the -inf of unseen keys.
 _LOWEST_NUMBER, _NOT_A_NUMBER, _EMPTY = -1e38, -2e38, -3e38
@@ -21,27 +22,42 @@ class Ranked(NamedTuple):
     positions: Tensor  # int32
 
 
+class Range(NamedTuple):
+    start: Scalar | None  # None for 0, which needs no mask
+    end: Scalar
+
+
 def empty(rows: int, k: int) -> Ranked:
-    pypto.set_vec_tile_shapes(1, k)
+    pypto.set_vec_tile_shapes(rows, k)
     shape = [rows, k]
     return Ranked(
         pypto.full(shape, _EMPTY, pypto.DT_FP32), pypto.full(shape, _NO_POSITION, pypto.DT_INT32)
     )
 
 
-def sortable(scores: Tensor) -> Tensor:
-    """Replace -inf and NaN, for which the sort unit has no order beside the padding."""
+def sortable(sums: Tensor, scales: Tensor) -> Tensor:
+    """Return their product without -inf and NaN, which the sort unit cannot tell from padding."""
+    pypto.set_vec_tile_shapes(1, sums.shape[1])
+    scores = sums * scales
     numbers = pypto.maximum(scores, _LOWEST_NUMBER)
     return pypto.where(pypto.eq(scores, scores), numbers, _NOT_A_NUMBER)
 
 
-def rank_tile(scores: Tensor, seen: list[Scalar], k: int, into: Ranked, place: Scalar) -> None:
-    """Store the best k of each row's first `seen` scores as that row's list number `place`."""
+def rank_tile(scores: Tensor, seen: list[Range], k: int, into: Ranked, place: Scalar) -> None:
+    """Store the best k of the scores that each row sees as that row's list number `place`."""
     tile = scores.shape[1]
+
+    def leading(row: int, count: Scalar) -> Tensor:
+        part = pypto.view(scores, [1, tile], [row, 0], valid_shape=[1, count])
+        return pypto.fillpad(part, value=float("-inf"))
+
     pypto.set_vec_tile_shapes(1, tile)
-    for row, count in enumerate(seen):
-        visible = pypto.view(scores, [1, tile], [row, 0], valid_shape=[1, count])
-        best = pypto.topk(pypto.fillpad(visible, value=float("-inf")), k)
+    for row, (start, end) in enumerate(seen):
+        visible = leading(row, end)
+        if start is not None:
+            hidden = pypto.gt(leading(row, start), _EMPTY)
+            visible = pypto.where(hidden, float("-inf"), visible)
+        best = pypto.topk(visible, k)
         for part, whole in zip(best, into, strict=True):
             pypto.assemble(part, [row, place * k], whole)
 
@@ -50,36 +66,49 @@ def merge_before(best: Ranked, lists: Ranked, first: Scalar, count: int, tile: i
     """Update `best` with the `count` lists from `first` on, whose tiles precede its own."""
     rows, k = best.scores.shape
 
-    def moved(source: Ranked, row: int, place: Scalar, tiles: int) -> Ranked:
-        scores, positions = (window(whole, [1, k], [row, place * k]) for whole in source)
-        return Ranked(scores, positions + tiles * tile if tiles else positions)
+    def moved(source: Ranked, row: int, place: Scalar, tiles: range) -> Ranked:
+        """Neighbouring lists come in one load, whose latency outweighs its size."""
+        shape = [1, len(tiles) * k]
+        pypto.set_vec_tile_shapes(*shape)
+        scores, positions = (window(whole, shape, [row, place * k]) for whole in source)
+        shifts = [pypto.full([1, k], i * tile, pypto.DT_INT32) for i in tiles]
+        return Ranked(scores, positions + joined(shifts, 1))
 
+    # Several rows take a core each. One alone spreads its first round, which needs no `best`.
+    whole_row, first_round = (one_task, nullcontext) if rows > 1 else (nullcontext, one_task)
     merged = []
     for row in range(rows):
-        pypto.set_vec_tile_shapes(1, 2 * k)
-        left = [moved(lists, row, first + i, i) for i in range(count)] + [
-            moved(best, row, 0, count)
-        ]
-        while len(left) > 1:
-            starts = range(0, len(left), _MERGED_AT_ONCE)
-            left = [_merge(left[start : start + _MERGED_AT_ONCE]) for start in starts]
-        merged += left
+        with whole_row():
+            left = []
+            for start in range(0, count, _MERGED_AT_ONCE):
+                tiles = range(start, min(start + _MERGED_AT_ONCE, count))
+                with first_round():
+                    some = moved(lists, row, first + start, tiles)
+                    left.append(some if count < _MERGED_AT_ONCE else _best_of(some, k))
+            left.append(moved(best, row, 0, range(count, count + 1)))
+            pypto.set_vec_tile_shapes(1, _MERGED_AT_ONCE * k)
+            merged.append(_best_of(Ranked(*(joined(x, 1) for x in zip(*left, strict=True))), k))
     pypto.set_vec_tile_shapes(1, k)
     best.positions[:] = joined([row.positions for row in merged], 0)
     best.scores[:] = joined([row.scores for row in merged], 0)
 
 
-def _merge(lists: list[Ranked]) -> Ranked:
-    if len(lists) == 1:
-        return lists[0]
-    k = lists[0].scores.shape[1]
-    pypto.set_vec_tile_shapes(1, 2 * k)
-    scores, picked = pypto.topk(joined([each.scores for each in lists], 1), k)
-    pypto.set_vec_tile_shapes(1, len(lists) * k)
-    return Ranked(scores, pypto.gather(joined([each.positions for each in lists], 1), 1, picked))
+def _best_of(lists: Ranked, k: int) -> Ranked:
+    pypto.set_vec_tile_shapes(1, lists.scores.shape[1])
+    scores, picked = pypto.topk(lists.scores, k)
+    return Ranked(scores, pypto.gather(lists.positions, 1, picked))
 
 
 def padded_positions(best: Ranked, k: int) -> Tensor:
     rows, kept = best.positions.shape
     pypto.set_vec_tile_shapes(1, kept)
     return pypto.maximum(window(best.positions, [rows, k], [0, 0]), -1)
+
+
+def true_scores(best: Ranked, k: int, factors: Tensor) -> Tensor:
+    """Return the scores times each row's factor, with -inf and NaN put back."""
+    rows, kept = best.scores.shape
+    pypto.set_vec_tile_shapes(1, kept)
+    scores = window(best.scores, [rows, k], [0, 0])
+    scaled = pypto.where(pypto.le(scores, _LOWEST_NUMBER), float("-inf"), scores * factors)
+    return pypto.where(pypto.eq(scores, _NOT_A_NUMBER), float("nan"), scaled)

@@ -1,0 +1,1 @@
+"""Adapters for the indexer and its prolog."""
