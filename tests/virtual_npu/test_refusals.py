@@ -34,6 +34,8 @@ def test_what_may_stay_on_the_host():
     assert (x * torch.tensor(2.0)).tolist() == (torch.tensor(2.0) * x).tolist() == [0, 2, 4, 6]
     x[torch.tensor([0, 1])] = 7
     assert x[torch.tensor([1, 2])].tolist() == x[[1, 2]].tolist() == [7, 2]
+    with compat.trace():
+        assert x.copy_(3).add(1.5).tolist() == [4.5] * 4
 
 
 def test_a_generator_on_the_wrong_device():

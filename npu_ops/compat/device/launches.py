@@ -19,12 +19,10 @@ def register() -> None:
 def _on_launch(name: str, overload: str, values: list[Any], is_accepted: bool) -> bool:
     """Return whether every call of this kind is accepted."""
     op, schema = f"{name}.{overload}".rstrip("."), torch_private.schema_of(name, overload)
-    arguments = {
-        each.name: _dtypes().get(value) if "ScalarType" in str(each.real_type) else value
-        for each, value in zip(schema.arguments, values, strict=True)
-    }
     has_rules = name.startswith(("aten::", "c10d::"))
     with torch_private.no_torch_function():
+        pairs = zip(schema.arguments, values, strict=True)
+        arguments = {each.name: _as_declared(str(each.real_type), value) for each, value in pairs}
         if not is_accepted:
             reason, chip = placement.refusal(schema, arguments), native.chip()
             if reason is None and has_rules:
@@ -38,8 +36,17 @@ def _on_launch(name: str, overload: str, values: list[Any], is_accepted: bool) -
     return not rules.reads_shapes(op)
 
 
+def _as_declared(kind: str, value: Any) -> Any:
+    """A dtype comes as its number, and a tensor that torch made of a number as that number."""
+    if "ScalarType" in kind:
+        return _dtypes().get(value)
+    if "Tensor" in kind and isinstance(value, int | float | complex):
+        number: Any = type(value)
+        return torch.empty((), dtype=number, device="cpu")  # no rule reads a value
+    return value
+
+
 @functools.cache
 def _dtypes() -> dict[int, torch.dtype]:
-    """A dtype comes as its number, which a schema's `int` also turns it into."""
     dtypes = (each for each in vars(torch).values() if isinstance(each, torch.dtype))
     return {native.controls.number_of(dtype): dtype for dtype in dtypes}
