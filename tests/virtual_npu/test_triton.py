@@ -141,12 +141,13 @@ def test_the_device_neither_imports_triton_nor_minds_the_order(program):
 @triton.jit
 def running_products(x_ptr, out_ptr, rows):
     line = tl.arange(0, 4)
-    last = tl.load(x_ptr + line)
+    first = x_ptr + line
+    last = tl.load(first)
     square = last * last
     for row in range(rows):
-        this = tl.load(x_ptr + row * 4 + line)
-        tl.store(x_ptr + line, this)  # so the same load gives another value each time
-        tl.store(out_ptr + row * 4 + line, tl.load(x_ptr + line) * last + square)
+        this = tl.load(first + row * 4, mask=line < 4)
+        tl.store(first, this)  # so the same load gives another value each time
+        tl.store(out_ptr + row * 4 + line, tl.load(first) * last + square)
         last = this
 
 
