@@ -124,6 +124,7 @@ def test_an_output_that_grew_before_its_op_failed_is_still_usable():
     out, table = torch.ones(1).npu().resize_(0), torch.ones(4, 1000).npu()
     with pytest.raises(IndexError):
         torch.index_select(table, 0, torch.tensor([0, 9]).npu(), out=out)
+    assert out.untyped_storage().nbytes() == 8000
     assert out.resize_(2000).fill_(2).sum() == 4000
 
 
