@@ -8,8 +8,13 @@ if [[ $# -gt 0 && $1 != -* ]]; then
   example=$(basename -- "${1,,}" .py)
   shift
 fi
+if [[ $example == vllm ]]; then
+  source "$here/setup_vllm.sh" ""
+  exec "$python" "$root/examples/vllm_ci/compare.py" "$@"
+fi
 if [[ ! -f $here/../examples/$example.py ]]; then
-  echo "No example is named '$example'. Choose from:" $(basename -s .py "$here"/../examples/*.py) >&2
+  echo "No example is named '$example'. Choose from:" \
+    $(basename -s .py "$here"/../examples/*.py) vllm >&2
   exit 2
 fi
 

@@ -142,7 +142,7 @@ def test_real_text_keeps_nine_tenths_of_a_real_models_attention(run):
 def test_run_script_lists_the_examples_when_given_another_name():
     done = subprocess.run([ROOT / "scripts" / "run.sh", "$(nope)"], capture_output=True, text=True)
     assert done.returncode == 2
-    names = "attention_layer context_parallel decode generate kv_cache real_text"
+    names = "attention_layer context_parallel decode generate kv_cache real_text vllm"
     assert done.stderr == f"No example is named '$(nope)'. Choose from: {names}\n"
 
 
