@@ -36,7 +36,7 @@ def to_bytes(values: Tensor, dtype: torch.dtype) -> Tensor:
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     """As `to_bytes`, by the device's own cast."""
     codes = values.to(dtype).view(torch.int8)
-    return codes.masked_fill(values.isnan(), _NAN).view(torch.uint8)
+    return codes.masked_fill_(values.isnan(), _NAN).view(torch.uint8)
 
 
 def _may_lack_casts(tensor: Tensor) -> bool:

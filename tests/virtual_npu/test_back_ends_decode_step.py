@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torchair
 
 import npu_ops
 from npu_ops import compat, testing
+
+from support.reference_calls import reference_ops_on_npu
 
 HEADS, PAGE, TOP_K = 8, 16, 24
 
@@ -73,10 +76,10 @@ class Layer:
 
 
 def launches(work):
-    """A fall to the reference warns, which is an error here."""
     work()  # the first call copies constants to the card
-    with compat.trace() as counts:
+    with reference_ops_on_npu() as slow, compat.trace() as counts:
         work()
+    assert not slow
     assert not counts.synchronisations + counts.ai_cpu_ops + counts.strided_copies, counts
     return counts.launches.total()
 
@@ -87,7 +90,9 @@ STEPS = {
     "656-byte rows": {"cache": "ascend_mla"},
     "padded, with float32 scales": {"cache": "two", "scale_dtype": torch.float32, "padded": True},
 }
-MOST_LAUNCHES = {"A2": (127, 125, 140, 176), "A3": (127, 125, 140, 176), "A5": (98, 106, 110, 146)}
+# docs/ascend.md has these counts.
+LAUNCHES = {"A2": [80, 91, 105, 117], "A3": [80, 91, 105, 117], "A5": [78, 91, 90, 114]}
+ON_9_0 = {"A2": [101, 106, 114, 138], "A3": [101, 106, 114, 138], "A5": [78, 91, 124, 114]}
 steps = pytest.mark.parametrize("options", STEPS.values(), ids=STEPS)
 two_chips = pytest.mark.parametrize("card", ["A2", "A5"], indirect=True)
 
@@ -98,10 +103,12 @@ def card(request):
         yield
 
 
-def test_launches_do_not_grow_with_the_batch_or_the_context(chip):
-    for options, most in zip(STEPS.values(), MOST_LAUNCHES[chip], strict=True):
-        small, large = (launches(Layer(x, **options).step) for x in ([40, 5], [200, 9, 70, 1]))
-        assert small == large <= most, options
+@pytest.mark.parametrize("cann", ["9.0", "9.1", "9.2"])
+def test_launches_do_not_grow_with_the_batch_or_the_context(chip, cann):
+    with compat.install(chip, device=True, cann=cann):
+        for lens in ([40, 5], [200, 9, 70, 1]):
+            counts = [launches(Layer(lens, **options).step) for options in STEPS.values()]
+            assert counts == (ON_9_0 if cann == "9.0" else LAUNCHES)[chip]
 
 
 @steps
@@ -163,5 +170,27 @@ def test_each_paths_launches(chip):
         "topk": launches(lambda: npu_ops.topk(x, 9, layer.lens)),
         "per token": launches(lambda: npu_ops.per_token_quant(x)) if on_a5 else 0,
     }
-    most = (30, 4, 15, 26, 17) if on_a5 else (41, 13, 25, 26, 0)
-    assert all(x <= limit for x, limit in zip(counts.values(), most, strict=True)), counts
+    assert list(counts.values()) == ([28, 4, 15, 26, 17] if on_a5 else [28, 11, 23, 26, 0]), counts
+
+
+@pytest.mark.parametrize("option", ["interleaved", "rope_last", "use_ue8m0"])
+def test_the_prologs_options_keep_it_within_30_launches(chip, option):
+    layer = Layer([40, 5], "two", torch.float32)
+    given = *layer.projections, layer.index_key, layer.index_scale, layer.slots.long()
+    assert launches(lambda: npu_ops.indexer_prolog(*given, **{option: True})) <= 30
+
+
+@pytest.mark.full
+def test_the_step_compiles_with_torchair_when_it_runs_op_by_op():
+    compiled, eager, config = (
+        Layer([40, 5], "two"),
+        Layer([40, 5], "two"),
+        torchair.CompilerConfig(),
+    )
+    config.mode, config.debug.run_eagerly = "reduce-overhead", True
+    backend = torchair.get_npu_backend(compiler_config=config)
+    with reference_ops_on_npu() as slow:
+        out = torch.compile(compiled.step, backend=backend, fullgraph=True)()
+    assert not slow
+    assert torch.equal(out, eager.step())
+    assert torch.equal(compiled.index_key, eager.index_key)

@@ -83,8 +83,11 @@ class Chip(NamedTuple):
 
     # index/scatter_nd_update's op_api and kernel.
     scattered: Dtypes
-    scatter_skips: bool  # it is known to skip index -1
+    scatter_skips: bool  # it skips index -1; otherwise one of its kernels writes outside the cache
     scatters_spaced_rows: bool  # in place; otherwise through a copy of them all
+    # attention/scatter_pa_kv_cache's kernel for this chip is known to skip negative slots. Its docs
+    # do not promise that, but vllm-ascend relies on it with CANN 9.1.
+    paged_scatter_skips: bool
 
     @property
     def label(self) -> str:
@@ -201,6 +204,7 @@ _A2 = Chip(
     scattered=(*_SCATTERED, torch.int16, torch.int32),
     scatter_skips=False,
     scatters_spaced_rows=True,
+    paged_scatter_skips=True,
 )
 _A3 = _A2._replace(name="A3", device_name="Ascend910_9391", soc_versions=range(250, 260))
 _A5 = Chip(
@@ -237,6 +241,7 @@ _A5 = Chip(
     scattered=(*_SCATTERED, *_FP8, torch.uint8, torch.float8_e8m0fnu),
     scatter_skips=True,
     scatters_spaced_rows=True,
+    paged_scatter_skips=False,
 )
 CHIPS = {chip.name: chip for chip in (_A2, _A3, _A5)}
 
@@ -267,6 +272,7 @@ def _with_cann(name: str, cann: str) -> Chip:
         )
     if cann == "9.0":
         chip = chip._replace(takes_dst_type_max=False, quantised_heads=(64,), reads_spaced_pages=())
+        chip = chip._replace(paged_scatter_skips=False)
     if a5 and cann == "9.0":
         chip = chip._replace(
             scattered=(*_SCATTERED, *_FP8, torch.float8_e8m0fnu), scatters_spaced_rows=False

@@ -11,7 +11,6 @@ from npu_ops.backends.ascend.chips import ABSORBED_MLA, ATTENTION, PER_TILE, QUA
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, caches, heads, vendor
 from npu_ops.formats import packed
-from npu_ops.layout import Rows
 from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
 _OFFSETS = packed.MLA_OFFSETS["ascend_mla"]
@@ -61,24 +60,24 @@ def run(call: SparseCall) -> None:
     if call.has_no_work:
         call.attend_to_nothing()
         return
-    rows = call.batch.rows(call.device)
-    positions = _visible_first(call.indices, rows)
+    lens = batch.lengths(call.batch)
+    request, end = batch.requests_and_ends(call.batch, lens, call.device)
+    positions = _visible_first(call.indices, end)
     if (packed_rows := _packed_rows(call)) is not None:
-        results = _on_codes(call, packed_rows, positions)
+        results = _on_codes(call, packed_rows, positions, lens)
     elif (pair := _float_caches(call)) is not None:
-        results = _on_floats(call, *pair, positions)
+        results = _on_floats(call, *pair, positions, lens)
     else:
-        results = _as_one_request(call, positions, rows)
+        results = _as_one_request(call, positions, request)
     _finish(call, results, positions[..., 0] >= 0)
 
 
-def _visible_first(indices: Tensor, rows: Rows) -> Tensor:
+def _visible_first(indices: Tensor, end: Tensor) -> Tensor:
     """The kernel stops at the first -1, and does not check a position against the length."""
-    k = indices.shape[3]
-    seen = (indices >= 0) & (indices < rows.end.to(indices.dtype)[..., None, None])
-    columns = (seen.cumsum(-1, dtype=torch.int32) - 1).masked_fill(~seen, k)
-    room = indices.new_full((*indices.shape[:3], k + 1), -1, dtype=torch.int32)
-    return room.scatter_(-1, columns.long(), indices.int())[..., :k].contiguous()
+    seen = (indices >= 0) & (indices < end[..., None, None])
+    columns = seen.cumsum(-1, dtype=torch.int32) * seen  # the rest all land in column 0
+    room = indices.new_full((*indices.shape[:3], indices.shape[3] + 1), -1, dtype=torch.int32)
+    return room.scatter_(-1, columns.long(), indices.int())[..., 1:].contiguous()
 
 
 def _finish(call: SparseCall, results: _Results, attends: Tensor) -> None:
@@ -131,7 +130,7 @@ def _lies_in_rows_of(key: Tensor, part: Tensor, byte: int) -> bool:
     )
 
 
-def _on_codes(call: SparseCall, rows: Tensor, positions: Tensor) -> _Results:
+def _on_codes(call: SparseCall, rows: Tensor, positions: Tensor, lens: batch.Lengths) -> _Results:
     assert call.query_rope is not None
     count = heads.fitted(call.query.shape[2], vendor.chip().quantised_attention_heads)
     query = heads.padded(torch.cat([call.query, call.query_rope], -1), count)
@@ -146,7 +145,7 @@ def _on_codes(call: SparseCall, rows: Tensor, positions: Tensor) -> _Results:
         PER_TILE,
         PER_TILE,
         attention_mode=ABSORBED_MLA,
-        **batch.keywords(call.batch, "kv"),
+        **batch.keywords(call.batch, lens, "kv"),
     )
     return _Results(out.flatten(0, -3))
 
@@ -169,17 +168,19 @@ def _float_caches(call: SparseCall) -> tuple[Tensor, Tensor] | None:
     return None if key is None or rope is None else (key, rope)
 
 
-def _on_floats(call: SparseCall, key: Tensor, rope: Tensor, positions: Tensor) -> _Results:
+def _on_floats(
+    call: SparseCall, key: Tensor, rope: Tensor, positions: Tensor, lens: batch.Lengths
+) -> _Results:
     by_query = (batch.laid_out(each, call.batch.queries) for each in (*_queries(call), positions))
     by_key = (batch.laid_out(each, call.batch.keys) for each in (key, rope))
-    return _attend(call, [*by_query], [*by_key], batch.keywords(call.batch, "kv"))
+    return _attend(call, [*by_query], [*by_key], batch.keywords(call.batch, lens, "kv"))
 
 
-def _as_one_request(call: SparseCall, positions: Tensor, rows: Rows) -> _Results:
+def _as_one_request(call: SparseCall, positions: Tensor, request: Tensor) -> _Results:
     """Attend with no mask to one dense request: all of the cache's slots, or the selected rows."""
     query, rope, positions = (each.flatten(0, 1)[None] for each in (*_queries(call), positions))
     unused, k, options = positions < 0, positions.shape[3], {"sparse_mode": batch.NO_MASK}
-    request = rows.request.reshape(1, -1, 1, 1)
+    request = request.reshape(1, -1, 1, 1).long()
     places = torch.broadcast_tensors(*call.batch.keys.locate(request, positions.clamp(min=0)))
     outer, inner = (each.int() for each in places)
 

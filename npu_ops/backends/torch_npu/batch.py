@@ -1,6 +1,6 @@
 """The canonical form, in the vendor's layouts and lengths. Nothing here reads a tensor's values."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,17 +10,56 @@ from npu_ops.layout import Batch, Placement
 NO_MASK, _CAUSAL = 0, 3
 
 
-def keywords(batch: Batch, key_suffix: str) -> dict[str, Any]:
+class Lengths(NamedTuple):
+    """int32, clamped so that the kernel stays inside the tensors, and cumulative where packed."""
+
+    queries: Tensor | None
+    keys: Tensor | None
+
+
+def lengths(batch: Batch) -> Lengths:
+    return Lengths(_lengths(batch.queries), _lengths(batch.keys))
+
+
+def keywords(batch: Batch, lens: Lengths, key_suffix: str) -> dict[str, Any]:
     """The indexers call the keys' side "key", and attention calls it "kv"."""
     queries, keys = batch.queries, batch.keys
     return {
-        "actual_seq_lengths_query": _lengths(queries),
-        f"actual_seq_lengths_{key_suffix}": _lengths(keys),
+        "actual_seq_lengths_query": lens.queries,
+        f"actual_seq_lengths_{key_suffix}": lens.keys,
         "block_table": None if keys.table is None else keys.table.clamp(0, keys.outer - 1).int(),
         "layout_query": _layout(queries),
         f"layout_{key_suffix}": _layout(keys),
         "sparse_mode": _CAUSAL if batch.causal else NO_MASK,
     }
+
+
+def requests_and_ends(batch: Batch, lens: Lengths, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return each row's request, and where its keys end: at 0 or below, if it has none.
+
+    Both are int32 [outer, inner]. `key_ranges` are left to the caller.
+    """
+    queries, keys = batch.queries, batch.keys
+    if lens.keys is None:
+        end = torch.full((batch.requests,), keys.inner, dtype=torch.int32, device=device)
+    else:
+        end = lens.keys.diff(prepend=lens.keys.new_zeros(1)) if keys.packed else lens.keys
+    last = queries.inner if lens.queries is None else lens.queries
+    if batch.causal:
+        end = end - last
+    # Counted from 1, a request's last row has the number in `last`.
+    row = torch.arange(1, queries.inner + 1, dtype=torch.int32, device=device)
+    if queries.packed:
+        assert lens.queries is not None
+        request = (lens.queries[:-1] < row[:, None]).sum(-1, dtype=torch.int32)
+        end, request = end.index_select(0, request)[None], request[None]
+    else:
+        end, request = end[:, None], torch.arange(len(end), dtype=row.dtype, device=device)[:, None]
+    if batch.causal:
+        end = end + row
+    if lens.queries is not None:
+        end = end * (row <= (lens.queries[-1] if queries.packed else lens.queries[:, None]))
+    return request.expand(queries.outer, queries.inner), end.expand(queries.outer, queries.inner)
 
 
 def laid_out(canonical: Tensor, placement: Placement) -> Tensor:
@@ -38,7 +77,6 @@ def _layout(placement: Placement) -> str:
 
 
 def _lengths(placement: Placement) -> Tensor | None:
-    """int32, clamped so that the kernel stays inside the tensor, and for TND cumulative."""
     if placement.lens is None:
         return None
     most = placement.capacity

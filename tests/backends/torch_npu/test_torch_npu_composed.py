@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import npu_ops
-from npu_ops import BackendUnavailable
 from npu_ops.backends.ascend.chips import CANN_VERSIONS, CHIPS
-from npu_ops.backends.torch_npu import caches, vendor
+from npu_ops.backends.torch_npu import caches
 from npu_ops.backends.torch_npu.indexer import scores, topk
 
 from support.inputs.attention import FLOATS, FP8
@@ -133,12 +132,8 @@ def test_quantised_writes_go_into_packed_caches_in_place(pick):
             if slot >= 0:
                 view[divmod(slot, 4)] = part.view(view.shape[2:])
 
-    if vendor.chip().label == "A5 with CANN 9.0":
-        with pytest.raises(BackendUnavailable, match="it would copy a cache with these gaps"):
-            npu_ops.write_quantised_cache(*views, slots, rows)
-    else:
-        npu_ops.write_quantised_cache(*views, slots, rows, use_ue8m0=power_of_two)
-        assert torch.equal(whole, expected)
+    npu_ops.write_quantised_cache(*views, slots, rows, use_ue8m0=power_of_two)
+    assert torch.equal(whole, expected)
 
 
 @pytest.mark.parametrize("seed", [0, 2])

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.backends.interface import kernel
+from npu_ops.backends.reference.indexer.prolog import rope
 from npu_ops.backends.reference.kv_cache.codec import butterflies
-from npu_ops.backends.torch_npu import kv_cache
+from npu_ops.backends.torch_npu import kv_cache, scatter
 from npu_ops.formats.fp8 import as_indexable
 from npu_ops.ops.indexer.calls import PROLOG_OPTIONS, PrologCall
 
@@ -20,33 +21,31 @@ def _unsupported_reason(call: PrologCall) -> str | None:
     width = call.query.shape[2]
     return first_reason(
         unsupported("query's channels", width, _TRANSFORMED_WIDTHS) if call.hadamard else None,
-        kv_cache.unsupported_caches(call.key_cache, call.key_scale_cache),
+        scatter.unsupported_caches(call.key_cache, call.key_scale_cache),
     )
 
 
-@functools.cache  # a copy to a device waits for it
-def _hadamard(width: int, device: torch.device) -> Tensor:
-    identity = torch.eye(width, dtype=torch.float32, device="cpu")
-    return (butterflies(identity) / math.sqrt(width)).to(device)
-
-
-@kernel("indexer_prolog", supports=PROLOG_OPTIONS, unsupported_reason=_unsupported_reason)
+@kernel(
+    "indexer_prolog",
+    supports=PROLOG_OPTIONS,
+    unsupported_reason=_unsupported_reason,
+    is_fallback=lambda _: True,
+)
 def run(call: PrologCall) -> None:
     tokens, heads, width = call.query.shape
     if tokens == 0:
         return
     weight, bias = call.norm_weight.float(), call.norm_bias.float()
     key = torch.layer_norm(call.key.float(), [width], weight, bias, call.eps)
-    x = _with_rope(torch.cat([call.query, key[:, None]], 1), call)
-    if call.hadamard:
-        x = x @ _hadamard(width, call.device)
+    x = torch.cat([call.query, key[:, None]], 1)
+    x = _with_rope_and_hadamard(x, call) if call.hadamard else _with_rope(x, call)
 
     if call.key_scale_cache is None or call.query_scale is None:
-        kv_cache.write(call.slots, (call.key_cache, x[:, heads:].to(call.key_cache.dtype)))
+        scatter.write(call.slots, (call.key_cache, x[:, heads:].to(call.key_cache.dtype)))
     else:
         x, scales = kv_cache.quantised(x, call.key_cache.dtype, 1, call.power_of_two)
         key_scales = scales[:, heads:].to(call.key_scale_cache.dtype)
-        kv_cache.write(
+        scatter.write(
             call.slots, (call.key_cache, x[:, heads:]), (call.key_scale_cache, key_scales)
         )
         call.query_scale.copy_(scales[:, :heads, 0])
@@ -54,14 +53,43 @@ def run(call: PrologCall) -> None:
     torch.mul(call.weights.float(), (heads * width) ** -0.5, out=call.weights_out)
 
 
+def _split(x: Tensor, pairs: int, rope_last: bool) -> tuple[Tensor, Tensor]:
+    """Return the channels that take rope, and the rest."""
+    edge = x.shape[-1] - 2 * pairs if rope_last else 2 * pairs
+    return (x[..., edge:], x[..., :edge]) if rope_last else (x[..., :edge], x[..., edge:])
+
+
 def _with_rope(x: Tensor, call: PrologCall) -> Tensor:
     cos, sin, pairs = call.cos[:, None], call.sin[:, None], call.cos.shape[1]
     if pairs == 0:
         return x
-    first = x.shape[2] - 2 * pairs if call.rope_last else 0
-    before, roped, after = x.split([first, 2 * pairs, x.shape[2] - first - 2 * pairs], -1)
+    roped, rest = _split(x, pairs, call.rope_last)
     a, b = (roped[..., ::2], roped[..., 1::2]) if call.interleaved else roped.chunk(2, -1)
     turned = [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)]
     if call.interleaved:
         turned = [torch.stack(turned, -1).flatten(-2)]
-    return torch.cat([each for each in (before, *turned, after) if each.shape[2]], -1)
+    return torch.cat([rest, *turned] if call.rope_last else [*turned, rest], -1)
+
+
+def _with_rope_and_hadamard(x: Tensor, call: PrologCall) -> Tensor:
+    """Rope's swaps, signs and sums are linear, so the product with the matrix does those too."""
+    width, pairs = x.shape[2], call.cos.shape[1]
+    if pairs:
+        roped, rest = _split(x, pairs, call.rope_last)
+        paired = roped.unflatten(-1, (pairs, 2) if call.interleaved else (2, pairs))
+        axis = 3 if call.interleaved else 2
+        factors = (each[:, None].unsqueeze(axis) for each in (call.cos, call.sin))
+        x = torch.cat([*((paired * each).flatten(-2) for each in factors), rest], -1)
+    return x @ _matrix(width, pairs, call.interleaved, call.rope_last, call.device)
+
+
+@functools.cache  # a copy to a device waits for it
+def _matrix(
+    width: int, pairs: int, interleaved: bool, rope_last: bool, device: torch.device
+) -> Tensor:
+    """Its rows are for the roped channels times cos, those times sin, and the other channels."""
+    roped, rest = _split(torch.eye(width, dtype=torch.float32, device="cpu"), pairs, rope_last)
+    zeros = roped.new_zeros(pairs)
+    quarter_turn = rope(roped, zeros, zeros + 1, interleaved)
+    rows = torch.cat([roped, -quarter_turn, rest], 1).T
+    return (butterflies(rows) / math.sqrt(width)).contiguous().to(device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.interface import kernel
-from npu_ops.backends.torch_npu import caches, vendor
+from npu_ops.backends.torch_npu import batch, caches, vendor
 from npu_ops.backends.torch_npu.indexer.topk import best_positions
 from npu_ops.layout import Placement
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, IndexerCall, IndexerInputs
@@ -29,14 +29,16 @@ def run(call: IndexerCall) -> None:
     groups = (
         (inner, 1) if inputs.batch.queries.packed and inputs.batch.requests > 1 else (outer, inner)
     )
-    request, start, end = (
-        each.reshape(*groups, 1).int() for each in inputs.batch.rows(call.device)
-    )
+    request, end = batch.requests_and_ends(inputs.batch, batch.lengths(inputs.batch), call.device)
+    request, end, start = request.reshape(groups)[:, 0], end.reshape(*groups, 1), None
+    if (ranges := inputs.batch.key_ranges) is not None:
+        start, limit = ranges.clamp(0, keys.capacity).int().reshape(*groups, 2).chunk(2, -1)
+        end = end.minimum(limit)
     positions = torch.arange(keys.capacity, dtype=torch.int32, device=call.device)
 
-    for block, scores in _scored_blocks(inputs, request[:, 0, 0], groups):
+    for block, scores in _scored_blocks(inputs, request, groups):
         hidden = positions >= end[block]
-        if inputs.batch.key_ranges is not None:
+        if start is not None:
             hidden |= positions < start[block]
         if call.indices is not None:
             best = best_positions(scores, hidden, call.indices.shape[-1], call.sorted)

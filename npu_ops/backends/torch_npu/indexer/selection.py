@@ -24,13 +24,13 @@ def _heads(inputs: IndexerInputs) -> int:
 
 
 def _unsupported_reason(call: IndexerCall) -> str | None:
-    if call.has_no_work or (_is_plain(call) and _vendors_reason(call) is None):
-        return None
-    inputs, scale = call.inputs, call.inputs.key_scale
-    tiled = inputs.key.dtype == torch.int8 and (scale is None or scale.dtype == torch.float16)
-    if _is_plain(call) and tiled and inputs.batch.causal and inputs.batch.keys.table is not None:
-        return _vendors_reason(call)  # our own kernel comes next, and needs no matrix of scores
-    return topk.unsupported_length(inputs.batch.keys.capacity)
+    return topk.unsupported_length(call.inputs.batch.keys.capacity) if _needs_scores(call) else None
+
+
+def _needs_scores(call: IndexerCall | None) -> bool:
+    if call is None or call.has_no_work:
+        return False
+    return not _is_plain(call) or _vendors_reason(call) is not None
 
 
 def _is_plain(call: IndexerCall) -> bool:
@@ -54,14 +54,19 @@ def _vendors_reason(call: IndexerCall) -> str | None:
     )
 
 
-@kernel(*SELECTING_OPS, supports=scores.OPTIONS, unsupported_reason=_unsupported_reason)
+@kernel(
+    *SELECTING_OPS,
+    supports=scores.OPTIONS,
+    unsupported_reason=_unsupported_reason,
+    is_fallback=_needs_scores,
+)
 def run(call: IndexerCall) -> AllocatedOutputs | None:
     if call.has_no_work or not _is_plain(call) or _vendors_reason(call):
         scores.run(call)
         return None
     assert call.indices is not None
     inputs, queries = call.inputs, call.inputs.batch.queries
-    options = batch.keywords(inputs.batch, "key")
+    options = batch.keywords(inputs.batch, batch.lengths(inputs.batch), "key")
     options["sparse_count"] = call.indices.shape[-1]
     query_lens = options["actual_seq_lengths_query"]
     pair = _by_head(inputs, inputs.query), _by_key(inputs, inputs.key)
