@@ -7,11 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb_interleave
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops.integrations.transformers import attachments, forwards, indexer
+from npu_ops.integrations.transformers import attachments, forwards, indexer, latents
 from npu_ops.integrations.transformers.families import Family
 from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPages, Pass
 
@@ -125,7 +124,7 @@ class _Call:
         for start in range(0, tokens, step):
             part = slice(start, min(start + step, tokens))
             inputs, (cos, sin) = hidden[:, part], (x[:, part] for x in rope)
-            compressed_query = module.q_a_layernorm(module.q_a_proj(inputs))
+            compressed_query = latents.compressed_query(module, self.pages, inputs)
             query, query_rope = self._project(part, inputs, compressed_query, cos, sin)
             if module.indexer is not None:
                 indices = self._select(part, inputs, compressed_query, (cos, sin))
@@ -142,17 +141,12 @@ class _Call:
         self, tokens: slice, hidden: Tensor, compressed_query: Tensor, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Cache the tokens' latents, and return their queries' two parts."""
-        module, nope, rank = self.module, self.module.qk_nope_head_dim, self.module.kv_lora_rank
+        module, nope = self.module, self.module.qk_nope_head_dim
         query = module.q_b_proj(compressed_query).unflatten(-1, (-1, module.qk_head_dim))
-        compressed = module.kv_a_proj_with_mqa(hidden)
-        latents = module.kv_a_layernorm(compressed[..., :rank])[:, :, None]
-        query_rope, key_rope = apply_rotary_pos_emb_interleave(
-            query[..., nope:], compressed[:, :, None, rank:], cos, sin, unsqueeze_dim=2
-        )
         slots = self.shared.slots[:, tokens].flatten()
-        for pages, rows in ((self.pages.latent, latents), (self.pages.rope, key_rope)):
-            npu_ops.write_cache(pages, slots, rows.flatten(0, 1).to(pages.dtype))
-        return query[..., :nope], query_rope
+        return query[..., :nope], latents.cache_keys_and_rotate_query(
+            module, self.pages, slots, hidden, query[..., nope:], (cos, sin)
+        )
 
     def _select(
         self, tokens: slice, hidden: Tensor, compressed_query: Tensor, rope: tuple[Tensor, Tensor]
@@ -175,7 +169,7 @@ class _Call:
     def _attend(
         self, tokens: slice, query: Tensor, query_rope: Tensor, indices: Tensor, edited: bool
     ) -> Tensor:
-        module, latents, up = self.module, self.pages.latent, self._up
+        module, keys, up = self.module, self.pages.latent, self._up
         if up is None:
             return self._attend_expanded(torch.cat([query, query_rope], -1), indices)
         # The stock model makes a mask of a selection, so an edited one may repeat or look ahead.
@@ -183,8 +177,8 @@ class _Call:
         nope = module.qk_nope_head_dim
         out = npu_ops.sparse_attention(
             _by_head(query, up[:, :nope]),
-            latents,
-            latents,
+            keys,
+            keys,
             indices,
             module.scaling,
             query_rope=query_rope,
@@ -218,12 +212,12 @@ def _parts(module: Any) -> list[torch.nn.Module]:
     return [x for name, x in module.named_modules() if name and not name.startswith("kv_b_proj")]
 
 
-def _up_projection(module: Any, latents: Tensor) -> Tensor | None:
+def _up_projection(module: Any, like: Tensor) -> Tensor | None:
     """Return kv_b_proj's matrix as [heads, key and value channels, latent channels], if any."""
     expand = getattr(module.expand_kv, "__func__", None)
     matrix = None
     if expand is not None and expand.__module__.startswith("transformers.models."):
-        matrix = attachments.matrix_of(module.kv_b_proj, module.kv_lora_rank, latents)
+        matrix = attachments.matrix_of(module.kv_b_proj, module.kv_lora_rank, like)
     if matrix is None:
         _warn_of_expansion(type(module.kv_b_proj).__name__)
         return None

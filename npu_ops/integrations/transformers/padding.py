@@ -26,7 +26,10 @@ def read_mask(counts: Tensor | None, rows: int, first: int, tokens: int) -> Padd
     real = counts[:, -1:]
     if bool((real == length).all()):
         return Padding()
-    start = torch.searchsorted(counts.contiguous(), torch.ones_like(real)) - 1
+    if counts.device.type == "npu":  # every chip searches on its slow AI CPU
+        start = (counts == 0).sum(1, keepdim=True) - 1
+    else:
+        start = torch.searchsorted(counts.contiguous(), torch.ones_like(real)) - 1
     positions = torch.arange(first, length, device=counts.device)
     end = (positions + 1) * counts[:, first:].diff()  # a token of padding sees nothing
     ranges = torch.stack([start.expand_as(end), end], -1)
