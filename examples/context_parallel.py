@@ -2,8 +2,7 @@
 
     torchrun --standalone --nproc-per-node 2 examples/context_parallel.py
 
-The data is random, and the ranks are CPU processes on gloo. For devices, name their backend in
-init_process_group, and put the pools and tensors on each rank's device.
+The data is random. The ranks are CPU processes on gloo; with --device, each takes one card.
 """
 
 import argparse
@@ -17,9 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 import npu_ops
-from npu_ops import distributed
+from npu_ops import distributed, testing
+from npu_ops.cli import targets
 
 PAGE_SIZE, TOP_K, HEADS, SCALE = 128, 2048, 16, 0.1352
+COLLECTIVES = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
 STREAMS = {
     "index": ((1, 128), torch.int8),
     "index_scale": ((1,), torch.float32),
@@ -35,26 +36,37 @@ def new_rows(tokens: int) -> dict[str, Tensor]:
 def keep_own(pool: npu_ops.PagedCache, rows: dict[str, Tensor], first: int) -> None:
     pages = (first + torch.arange(len(rows["index"]))) // PAGE_SIZE
     own = pages % dist.get_world_size() == dist.get_rank()
-    pool.append({name: each[own] for name, each in rows.items()})
+    pool.append({name: each[own].to(pool.device) for name, each in rows.items()})
 
 
-def step(
-    ops: Any, pool: npu_ops.PagedCache, length: int, asked: dict[str, Tensor]
-) -> tuple[Tensor, Tensor]:
+def paging(pool: npu_ops.PagedCache, length: int) -> dict[str, Any]:
+    return {"block_table": pool.block_table([0]), "key_lens": [length]}
+
+
+def indexer_inputs(
+    pool: npu_ops.PagedCache, length: int, asked: dict[str, Tensor]
+) -> dict[str, Any]:
+    keys = {"key": pool.pages("index"), "key_scale": pool.pages("index_scale")}
+    return {"query": asked["index"], "weights": asked["weights"], **keys, **paging(pool, length)}
+
+
+def attend(ops: Any, pool: npu_ops.PagedCache, length: int, query: Tensor, indices: Tensor) -> Any:
     """`ops` is npu_ops or npu_ops.distributed: the calls are the same."""
-    paged = {"block_table": pool.block_table([0]), "key_lens": [length]}
-    indices = ops.lightning_indexer(
-        asked["index"],
-        pool.pages("index"),
-        asked["weights"],
-        key_scale=pool.pages("index_scale"),
-        top_k=TOP_K,
-        **paged,
-    )
     latents = pool.pages("latent")
-    return indices, ops.sparse_attention(
-        asked["latent"], latents, latents[..., :512], indices, SCALE, **paged
-    )
+    given = query, latents, latents[..., :512], indices, SCALE
+    return ops.sparse_attention(*given, **paging(pool, length))
+
+
+def check(
+    whole: npu_ops.PagedCache, asked: dict[str, Tensor], indices: Tensor, out: Tensor
+) -> None:
+    inputs = indexer_inputs(whole, whole.length(), asked)
+    if indices.is_cpu:
+        assert torch.equal(indices, npu_ops.lightning_indexer(**inputs, top_k=TOP_K))
+    else:  # a card may sum the heads in an order that depends on the shape
+        testing.assert_valid_selection(indices, npu_ops.lightning_indexer_scores(**inputs))
+    expected = attend(npu_ops, whole, whole.length(), asked["latent"], indices)
+    torch.testing.assert_close(out, expected, rtol=0.03, atol=0.03)
 
 
 @torch.inference_mode()
@@ -62,6 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", type=int, default=32766, help="tokens in the prompt")
     parser.add_argument("--steps", type=int, default=4, help="tokens to decode")
+    parser.add_argument("--device", choices=["cpu", *targets.accelerators()], default="cpu")
     options = parser.parse_args()
     if options.context < 0 or options.steps < 1:
         got = f"{options.context} and {options.steps}"
@@ -71,10 +84,12 @@ def main() -> None:
         local = ["--standalone", "--local-addr=127.0.0.1"]
         sys.exit(subprocess.run([*torchrun, *local, __file__, *sys.argv[1:]]).returncode)
 
-    dist.init_process_group("gloo")
+    if (device := options.device) != "cpu":
+        torch.get_device_module(device).set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(COLLECTIVES[device])
     torch.manual_seed(0)  # every rank computes the same rows and queries, as copies of a model do
     # Rank 0 also keeps the whole context, only to check the result.
-    own, whole = (npu_ops.PagedCache(STREAMS, page_size=PAGE_SIZE) for _ in range(2))
+    own, whole = (npu_ops.PagedCache(STREAMS, page_size=PAGE_SIZE, device=device) for _ in range(2))
     length = 0
     for tokens in (options.context + 1, *[1] * (options.steps - 1)):
         keep_own(own, rows := new_rows(tokens), length)
@@ -84,12 +99,12 @@ def main() -> None:
             "weights": torch.randn(1, 1, 64),
             "latent": torch.randn(1, 1, HEADS, 576).bfloat16(),
         }
-        indices, out = step(distributed, own, length, asked)
+        asked = {name: each.to(device) for name, each in asked.items()}
+        indices = distributed.lightning_indexer(**indexer_inputs(own, length, asked), top_k=TOP_K)
+        out = attend(distributed, own, length, asked["latent"], indices)
         if dist.get_rank() == 0:
-            whole.append(rows)
-            expected = step(npu_ops, whole, length, asked)
-            assert torch.equal(indices, expected[0])
-            torch.testing.assert_close(out, expected[1], rtol=0.03, atol=0.03)
+            whole.append({name: each.to(device) for name, each in rows.items()})
+            check(whole, asked, indices, out)
             print(f"{length} tokens, {own.length()} on rank 0: the result of a single device")
     dist.destroy_process_group()
 
