@@ -1,0 +1,60 @@
+"""The programs in the README and the docs, with their tensors and caches on the card."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import npu_ops
+from npu_ops import compat, dispatch, testing
+
+from support.reference_calls import reference_ops_on_npu
+
+pytestmark = pytest.mark.full
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = [
+    pytest.param(page.name, program, id=page.name)
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for program in re.findall(r"^```python\n(import .*?)^```", page.read_text("utf-8"), re.M | re.S)
+    if "compat" not in program and ".npu()" not in program  # those are about emulation
+]
+assert len(PROGRAMS) >= 12
+# The vendor's operators take no float32, so these pages' tensors move to bfloat16 as well.
+IN_FLOAT32 = ("kv-cache.md", "sparse-attention.md")
+# What a page forces onto the reference, or shows though it has no Ascend kernel.
+ON_THE_REFERENCE = {
+    "ops.md": {"lightning_indexer_scores"},
+    "decoder-info.md": {"build_decoder_info"},
+    "sparse-attention.md": {"rotary_inv_freq"},
+    "kv-cache.md": {"kv_encode", "kv_attend"},
+    "quantisation.md": {"block_dequant"},
+}
+
+
+@pytest.fixture
+def on_the_card(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    for function in (testing.indexer_inputs, npu_ops.PagedCache.__init__, npu_ops.KVCache.__init__):
+        monkeypatch.setitem(function.__kwdefaults__, "device", "npu")
+    torch.set_default_dtype(torch.bfloat16 if page in IN_FLOAT32 else torch.float32)
+    with torch.device("npu"):
+        yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("page", "program"), PROGRAMS)
+@pytest.mark.usefixtures("on_the_card")
+def test_no_call_falls_to_the_reference(chip, page, program):
+    """A fall also warns, which is an error here."""
+    program = program.replace("max_q_len=4,", "max_q_len=4, num_tokens=5,")  # a card needs both
+    if "dst_type=torch.float8" in program and chip != "A5":  # no other chip has fp8
+        with pytest.raises(UserWarning, match="dst_type: expected int8"):
+            exec(program, {})
+        return
+    with reference_ops_on_npu() as slow, compat.trace() as counts:
+        exec(program, {})
+    assert slow <= ON_THE_REFERENCE.get(page, set())
+    assert counts.launches or "torch" not in program
