@@ -27,8 +27,9 @@ def test_its_eager_mode_runs_the_graph_with_the_registered_replacements():
 
 def test_its_other_modes_and_options_are_named():
     config = torchair.CompilerConfig()
-    with pytest.raises(NotImplementedError, match=r"torchair\.get_npu_backend, unless"):
-        torchair.get_npu_backend(compiler_config=config)
+    backend = torchair.get_npu_backend(compiler_config=config)
+    with pytest.raises(RuntimeError, match=r"does not emulate torchair\.get_npu_backend, unless"):
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1, device="npu"))
     with pytest.raises(AttributeError, match="does not emulate torchair's option graph_dump"):
         config.debug.graph_dump = True
 

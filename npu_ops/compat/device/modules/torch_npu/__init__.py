@@ -27,6 +27,10 @@ def npu_dtype_cast(self: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return self.to(dtype)
 
 
+def _apply_all_patches() -> None:
+    """SGLang asks for torch_npu's changes to torch again. Ours were made as the device started."""
+
+
 def _autoload() -> None:
     """torch calls this where the real torch_npu is installed too."""
 

@@ -5,7 +5,7 @@ vllm-ascend uses that mode, and captures the ops in a graph of its own.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from npu_ops.compat.device import torch_private
 
@@ -53,11 +53,15 @@ def get_npu_backend(
     *, compiler_config: CompilerConfig | None = None, custom_decompositions: Any = None
 ) -> Callable[..., Any]:
     if compiler_config is None or not compiler_config.debug.run_eagerly:
-        raise NotImplementedError(
-            "the virtual NPU does not emulate torchair.get_npu_backend, "
-            "unless compiler_config.debug.run_eagerly is set"
-        )
+        return _refuse  # SGLang makes one as it is imported, and may never compile with it
     return torch_private.traced_to_aten(_replaced, custom_decompositions or {})
+
+
+def _refuse(module: Any, example_inputs: Sequence[Any], **options: Any) -> NoReturn:
+    raise NotImplementedError(
+        "the virtual NPU does not emulate torchair.get_npu_backend, "
+        "unless compiler_config.debug.run_eagerly is set"
+    )
 
 
 def _replaced(module: Any, example_inputs: Sequence[Any]) -> Any:
