@@ -26,6 +26,7 @@ from npu_ops.compat.device import (
     tracing,
     triton,
     watchers,
+    wide_products,
 )
 from npu_ops.compat.device.modules import torch_npu
 from npu_ops.errors import BackendUnavailable
@@ -44,7 +45,7 @@ def prepare() -> None:
 
 def start() -> None:
     native.load(build.library())
-    for part in (launches, autocast, hccl, host_kernels, inductor, recurrent):
+    for part in (launches, autocast, hccl, host_kernels, inductor, recurrent, wide_products):
         part.register()
     operators = {name: getattr(torch.ops.npu, name) for name in storage_format.register()}
     vars(torch_npu).update(operators | registration.register("npu"))
