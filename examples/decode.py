@@ -71,7 +71,9 @@ def select(step: dict[str, Any]) -> Tensor:
 
 def check(indices: Tensor, step: dict[str, Any]) -> list[int]:
     """Compare a selection with the reference on the CPU, and return each row's best position."""
-    on_cpu = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in step.items()}
+    on_cpu: dict[str, Any] = {
+        name: x.cpu() if isinstance(x, Tensor) else x for name, x in step.items()
+    }
     scores = npu_ops.lightning_indexer_scores(**on_cpu, rounding="ascend", backend="reference")
     exact = indices.device.type != "npu"  # an A5 selects on bfloat16 scores, in no order
     testing.assert_valid_selection(indices, scores, sorted=exact, rtol=1e-4 if exact else 1e-2)

@@ -149,17 +149,11 @@ def test_out_receives_the_vendors_results(torch_npu):
 
 
 @on(["A2"])
-@pytest.mark.parametrize(
-    ("shape", "change", "reason"),
-    [
-        ({"heads": 65}, {}, "heads: expected 1 to 64, got 65"),
-        ({}, {"top_k": 4096}, "sparse_count: expected 1 to 2048, got 4096"),
-        ({"head_dim": 64}, {}, r"channels: expected 128, got 64 \(the limit on A2 "),
-    ],
-)
-def test_a_call_outside_the_limits_is_refused_with_the_reason(torch_npu, shape, change, reason):
-    with pytest.raises(BackendUnavailable, match=f"torch_npu back end cannot run .*{reason}"):
-        indexer(**testing.indexer_inputs([9], **shape) | change)
+@pytest.mark.parametrize(("shape", "k"), [({"heads": 65}, 4), ({}, 4096), ({"head_dim": 64}, 4)])
+def test_a_call_outside_the_vendors_limits_selects_from_every_score(torch_npu, shape, k):
+    inputs = testing.indexer_inputs([9], **shape)
+    scores = npu_ops.lightning_indexer_scores(**inputs, backend="reference")
+    testing.assert_valid_selection(indexer(**inputs, top_k=k), scores)
 
 
 @pytest.fixture
