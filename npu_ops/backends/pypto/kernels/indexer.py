@@ -135,18 +135,18 @@ def _select_rows(
                 pypto.set_pass_options(cube_l1_reuse_setting=_LONG_TASK)
                 for place in (pair, pair + 1):
                     entry = start + place * tile_pages
-                    rank(selection.sortable(*score(entry, tile_pages)), entry, lists, place)
+                    rank(selection.sortable(score(entry, tile_pages)), entry, lists, place)
 
         for place in each(f"full_tile_{rows}", paired, full_tiles):
             entry = start + place * tile_pages
-            rank(selection.sortable(*score(entry, tile_pages)), entry, lists, place)
+            rank(selection.sortable(score(entry, tile_pages)), entry, lists, place)
 
         for place in each(f"last_tile_{rows}", full_tiles, tiles):
             entry = start + place * tile_pages
             scores = pypto.Tensor([rows, tile], pypto.DT_FP32)
             sizes = [size for size in tiling.unroll_list if size < tile_pages]
             for page, count in steps(f"page_{rows}", pages % tile_pages, sizes):
-                part = selection.sortable(*score(entry + page, count))
+                part = selection.sortable(score(entry + page, count, whole_tile=False))
                 pypto.assemble(part, [0, page * page_size], scores)
             for _ in stage(f"rank_{rows}"):
                 rank(scores, entry, lists, place)

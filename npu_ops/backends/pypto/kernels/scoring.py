@@ -18,7 +18,7 @@ from npu_ops.ops.indexer.calls import Tiling
 
 # The fixpipe applies both on the way to fp16. The factor keeps the order.
 _RELU_AND_SCALE = {"scale": 1 / FIXPIPE_DIVISOR, "relu_type": pypto.ReLuType.RELU}
-_SCALES_A_TASK = 4096
+_SCALES_A_TASK, _VECTOR_KEYS = 4096, 2048
 
 
 class Inputs(NamedTuple):
@@ -56,11 +56,9 @@ def score_pages(
     request: Scalar,
     entry: Scalar,
     count: int,
-) -> tuple[Tensor, Tensor]:
-    """Return fp32 sums [rows, keys] and scales [1, keys], for `count` table entries from `entry`.
-
-    The scales wait for nothing, so vector cores collect them while the cube works.
-    """
+    whole_tile: bool = True,
+) -> Tensor:
+    """Return fp32 [rows, count * page_size] for `count` table entries from `entry` on."""
     rows, all_heads = weights.shape
     cached, page_size = inputs.key_scale.shape
     width = inputs.query.shape[1]
@@ -79,16 +77,31 @@ def score_pages(
 
     pypto.set_vec_tile_shapes(rows, page_size)
     all_sums = _side_by_side(sums)
+    if whole_tile:
+        scales = _collected_early(inputs.key_scale, pages)
+        pypto.set_vec_tile_shapes(1, count * page_size)
+        return all_sums * scales
+    # For a few pages, tasks that only collect scales would hold up more than they save.
+    scales = _side_by_side([window(inputs.key_scale, [1, page_size], [page, 0]) for page in pages])
+    # With one tile for all, the compiler would load each page's scales in a task of their own.
+    tile_pages = max(1, min(_VECTOR_KEYS // page_size, count // 2))
+    pypto.set_vec_tile_shapes(rows, tile_pages * page_size)
+    return all_sums * cast(scales, pypto.DT_FP32)
+
+
+def _collected_early(key_scale: Tensor, pages: list[Scalar]) -> Tensor:
+    """Return fp32 [1, keys], from tasks that wait for nothing and so run while the cube does."""
+    page_size = key_scale.shape[1]
     at_once = max(1, _SCALES_A_TASK // page_size)
-    scales = pypto.Tensor([1, count * page_size], pypto.DT_FP32)
-    for first in range(0, count, at_once):
+    scales = pypto.Tensor([1, len(pages) * page_size], pypto.DT_FP32)
+    for first in range(0, len(pages), at_once):
         some = pages[first : first + at_once]
         pypto.set_vec_tile_shapes(1, len(some) * page_size)
         with one_task():  # without the products, each page would have a task of its own
-            parts = [window(inputs.key_scale, [1, page_size], [page, 0]) for page in some]
+            parts = [window(key_scale, [1, page_size], [page, 0]) for page in some]
             parts = [x * 1.0 if x.dtype == pypto.DT_FP32 else cast(x, pypto.DT_FP32) for x in parts]
             pypto.assemble(joined(parts, 1) * 1.0, [0, first * page_size], scales)
-    return all_sums, scales
+    return scales
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:

@@ -35,10 +35,8 @@ def empty(rows: int, k: int) -> Ranked:
     )
 
 
-def sortable(sums: Tensor, scales: Tensor) -> Tensor:
-    """Return their product without -inf and NaN, which the sort unit cannot tell from padding."""
-    pypto.set_vec_tile_shapes(1, sums.shape[1])
-    scores = sums * scales
+def sortable(scores: Tensor) -> Tensor:
+    """Replace -inf and NaN, for which the sort unit has no order beside the padding."""
     numbers = pypto.maximum(scores, _LOWEST_NUMBER)
     return pypto.where(pypto.eq(scores, scores), numbers, _NOT_A_NUMBER)
 
@@ -71,11 +69,14 @@ def merge_before(best: Ranked, lists: Ranked, first: Scalar, count: int, tile: i
         shape = [1, len(tiles) * k]
         pypto.set_vec_tile_shapes(*shape)
         scores, positions = (window(whole, shape, [row, place * k]) for whole in source)
+        if count == 1:  # this saves a task that only loads them, but more lists leave it no room
+            scores = scores * 1.0
         shifts = [pypto.full([1, k], i * tile, pypto.DT_INT32) for i in tiles]
         return Ranked(scores, positions + joined(shifts, 1))
 
     # Several rows take a core each. One alone spreads its first round, which needs no `best`.
-    whole_row, first_round = (one_task, nullcontext) if rows > 1 else (nullcontext, one_task)
+    spread = rows == 1 and count >= _MERGED_AT_ONCE
+    whole_row, first_round = (nullcontext, one_task) if spread else (one_task, nullcontext)
     merged = []
     for row in range(rows):
         with whole_row():
