@@ -21,8 +21,6 @@ PROGRAMS = [
     if "compat" not in program and ".npu()" not in program  # those are about emulation
 ]
 assert len(PROGRAMS) >= 12
-# The vendor's operators take no float32, so these pages' tensors move to bfloat16 as well.
-IN_FLOAT32 = ("kv-cache.md", "sparse-attention.md")
 # What a page forces onto the reference, or shows though it has no Ascend kernel.
 ON_THE_REFERENCE = {
     "ops.md": {"lightning_indexer_scores"},
@@ -34,22 +32,19 @@ ON_THE_REFERENCE = {
 
 
 @pytest.fixture
-def on_the_card(page, monkeypatch, tmp_path):
+def on_the_card(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(dispatch, "_warned", set())
     for function in (testing.indexer_inputs, npu_ops.PagedCache.__init__, npu_ops.KVCache.__init__):
         monkeypatch.setitem(function.__kwdefaults__, "device", "npu")
-    torch.set_default_dtype(torch.bfloat16 if page in IN_FLOAT32 else torch.float32)
     with torch.device("npu"):
         yield
-    torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(("page", "program"), PROGRAMS)
 @pytest.mark.usefixtures("on_the_card")
 def test_no_call_falls_to_the_reference(chip, page, program):
     """A fall also warns, which is an error here."""
-    program = program.replace("max_q_len=4,", "max_q_len=4, num_tokens=5,")  # a card needs both
     if "dst_type=torch.float8" in program and chip != "A5":  # no other chip has fp8
         with pytest.raises(UserWarning, match="dst_type: expected int8"):
             exec(program, {})
