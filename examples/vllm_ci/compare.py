@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import checkpoints
+import transformers
 from oracle import TOLERANCE, Oracle
 from runs import MODES, PROMPTS, STEPS, run
 
@@ -16,14 +17,15 @@ def main() -> int:
     parser.add_argument("--mode", choices=MODES, default="bfloat16", help="default: %(default)s")
     options = parser.parse_args()
     mode = MODES[options.mode]
+    transformers.logging.disable_progress_bar()
 
     print(f"Generating {STEPS} tokens for each prompt with vllm-ascend ...", file=sys.stderr)
     with tempfile.TemporaryDirectory() as name:
         model = checkpoints.save(mode.family, Path(name) / "original")
         try:
             result = run(mode, model, Path(name))
-        except RuntimeError as error:
-            sys.exit(str(error))
+        except RuntimeError as failure:
+            sys.exit(str(failure))
         errors = Oracle(model).errors(PROMPTS, result.answers)
 
     print(f"{options.mode}: {result.seconds:.0f} s, {result.peak_bytes / 2**30:.1f} GiB at most")

@@ -100,7 +100,7 @@ def _like(tensor: Any, handle: Any) -> Any:
     return made
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     if isinstance(value, tl.tensor):
         return value.type.name
     if isinstance(value, tl.constexpr):
