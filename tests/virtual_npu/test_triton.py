@@ -156,3 +156,9 @@ def test_a_repeated_line_of_a_kernel_sees_each_new_value():
     out = torch.empty_like(x, device="npu")
     running_products[(1,)](x.npu(), out, 5)
     assert torch.equal(out.cpu(), x * x[[0, 0, 1, 2, 3]] + x[0] * x[0])
+
+
+def test_another_release_of_triton_is_named(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    with pytest.warns(UserWarning, match=r"kernels of Triton 3\.9, not of Triton 3\.6\.0"):
+        compat.device.triton.register()

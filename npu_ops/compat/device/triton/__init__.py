@@ -6,7 +6,7 @@ import warnings
 from npu_ops.compat.device import imports
 
 # We replace parts of the interpreter, which has no stable interface.
-_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+_RELEASE = "3.9."
 
 
 def register() -> None:
@@ -15,8 +15,8 @@ def register() -> None:
 
 def _attach() -> None:
     version = getattr(importlib.import_module("triton"), "__version__", "of no version")
-    if not version.startswith(_RELEASES):
-        message = f"the virtual NPU runs the kernels of Triton 3.6 to 3.9, not of Triton {version}"
+    if not version.startswith(_RELEASE):
+        message = f"the virtual NPU runs the kernels of Triton 3.9, not of Triton {version}"
         warnings.warn(message, stacklevel=2)
         return
     for part in ("driver", "launch"):
