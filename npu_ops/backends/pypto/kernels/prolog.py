@@ -45,8 +45,8 @@ class Outputs(NamedTuple):
     query: Tensor  # [tokens * heads, width]
     weights: Tensor  # fp32 [tokens, heads]
     key_cache: Tensor  # [slots, width]
-    key_scale_cache: Tensor | None = None  # [slots, 1]
-    query_scale: Tensor | None = None  # fp32 [tokens * heads, 1]
+    key_scale_cache: Tensor = None  # [slots, 1], for codes
+    query_scale: Tensor = None  # fp32 [tokens * heads, 1], for codes
 
 
 def prolog(inputs: Inputs, outputs: Outputs, form: Rotating) -> None:
