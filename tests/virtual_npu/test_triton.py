@@ -162,3 +162,15 @@ def test_another_release_of_triton_is_named(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.6.0")
     with pytest.warns(UserWarning, match=r"kernels of Triton 3\.9, not of Triton 3\.6\.0"):
         compat.device.triton.register()
+
+
+@triton.jit
+def clear_if_positive(pointer):
+    line = tl.arange(0, 4)
+    tl.store(pointer + line, 0.0, mask=(tl.load(pointer) > 0) & (line < 2))
+
+
+def test_a_comparison_of_two_numbers_can_join_a_mask():
+    x = torch.ones(4, device="npu")
+    clear_if_positive[(1,)](x)
+    assert x.tolist() == [0, 0, 1, 1]

@@ -39,8 +39,6 @@ def _is_narrow(value: object) -> bool:
 def _widened(value: Any) -> Any:
     if not _is_narrow(value):
         return value
-    if value.data.dtype == bool:  # a comparison keeps its operands' type
-        return interpreter.TensorHandle(value.data, tl.int1)
     dtype, _ = _NARROW[value.dtype.scalar.name]
     if dtype is torch.bfloat16:  # much quicker than a call to torch
         bits = value.data.astype(numpy.uint32) << 16
@@ -56,12 +54,11 @@ def _narrowed(value: Any, to: Any) -> Any:
 
 
 def _in_float32(name: str, method: Callable[..., Any], *operands: Any) -> Any:
-    if not any(map(_is_narrow, operands)):
-        return method(*operands)
     result = method(*map(_widened, operands))
+    if result.data.dtype == bool:  # the interpreter would give a comparison its operands' type
+        return interpreter.TensorHandle(result.data, tl.int1)
     like = operands[0] if name in ("binary_op", "unary_op") else operands[2]
-    is_number = result.data.dtype != bool
-    return _narrowed(result, like.dtype.scalar) if is_number and _is_narrow(like) else result
+    return _narrowed(result, like.dtype.scalar) if _is_narrow(like) else result
 
 
 def _cast(method: Callable[..., Any], source: Any, to: Any, *rounding: Any) -> Any:
