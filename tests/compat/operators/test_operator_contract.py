@@ -88,7 +88,12 @@ def ints(*values, dtype=torch.int32):
         ("npu::npu_rms_norm", None, {"gamma": torch.ones(3)}, r"gamma: expected shape \[256\]"),
         ("npu::npu_swiglu", None, {"input": torch.ones(2, 3)}, "a multiple of 2, got 3"),
         ("npu::npu_rotary_mul", None, {"r1": torch.ones(4, 1, 1, 64)}, "r1: .* broadcasts"),
-        ("npu::npu_moe_gating_top_k", None, {"renorm": 1}, "renorm: expected 0, got 1"),
+        (
+            "npu::npu_moe_gating_top_k",
+            None,
+            {"renorm": 1, "norm_type": 0},
+            "renorm: expected 0, got",
+        ),
         ("npu::npu_moe_gating_top_k", None, {"k": 97}, "k: expected 1 to 96"),
         ("npu::npu_top_k_top_p", None, {"k": ints(1, 0, 1, 1)}, r"k\[1\]: expected 1 to"),
         ("npu::npu_quant_matmul", None, {"output_dtype": 6}, "output_dtype: .* got float32"),

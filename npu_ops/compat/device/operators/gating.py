@@ -47,7 +47,8 @@ def npu_moe_gating_top_k(
     if norm_type == 2 and chip_name() == "A5":
         not_emulated("norm_type=2")
     one_of("norm_type", norm_type, (_SOFTMAX, _SIGMOID))
-    one_of("renorm", renorm, renorms)
+    # SGLang and vllm-ascend pass 1 with sigmoid scores, which are normalised in any case.
+    one_of("renorm", renorm, (0, 1) if norm_type == _SIGMOID else renorms)
     one_of("group_select_mode", group_select_mode, (0, 1))
     experts = expect("x", x, ("T", "E"), FLOATS).shape[1]
     checks.check_size("x", experts, 1, 2048, "experts")
