@@ -25,7 +25,8 @@ def test_info_as_a_module():
 
 def test_every_cpp_kernel_has_a_benchmark():
     # The statistics op runs sparse_attention's kernel.
-    assert set(SUITES) - {"distributed", "patch"} == set(KERNELS) - {"sparse_attention_statistics"}
+    others = {"distributed", "patch", "virtual_npu"}
+    assert set(SUITES) - others == set(KERNELS) - {"sparse_attention_statistics"}
 
 
 def test_check_passes_on_every_instruction_set(capsys):

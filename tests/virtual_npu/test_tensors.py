@@ -150,6 +150,8 @@ def test_conjugates_and_slices_of_storages():
 def test_dtypes_that_a_card_has_and_the_cpu_lacks():
     counts = torch.tensor([0, 2, 2], dtype=torch.int32).npu().histc(3, 0, 2)
     assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 0, 2])
+    mixed = nn.functional.linear(torch.tensor([[257.0]]).npu(), torch.ones(1, 1).bfloat16().npu())
+    assert (mixed.dtype, mixed.item()) == (torch.float32, 257)
     codes = torch.tensor([0.5, -448]).to(torch.float8_e4m3fn).npu()
     with compat.install("A5"):
         assert codes.gather(0, torch.tensor([1, 0]).npu()).cpu().float().tolist() == [-448, 0.5]

@@ -1,6 +1,5 @@
 """torch.compile's default back end. It has no code for the card, so a graph runs op by op."""
 
-from collections.abc import Callable
 from typing import Any
 
 from npu_ops.compat.device import placement, torch_private
@@ -10,13 +9,10 @@ def register() -> None:
     inductor = torch_private.inductor_backend
     compile_natively = inductor.__call__
 
-    def compile_graph(self: Any, module: Any, inputs: Any, **options: Any) -> Callable[..., Any]:
+    def compile_graph(self: Any, module: Any, inputs: Any, **options: Any) -> Any:
         values = [node.meta.get("example_value") for node in module.graph.nodes]
-        compiled: Callable[..., Any]
         if any(each.device.type == "npu" for each in placement.tensors_in([inputs, values])):
-            compiled = torch_private.backend_named("aot_eager")(module, inputs)
-        else:
-            compiled = compile_natively(self, module, inputs, **options)
-        return compiled
+            return torch_private.backend_named("aot_eager")(module, inputs)
+        return compile_natively(self, module, inputs, **options)
 
     inductor.__call__ = compile_graph

@@ -27,13 +27,21 @@ inline bool zeroed_lazily(const c10::FunctionSchema& schema, Values arguments) {
   return true;
 }
 
-// Whether CANN's kernel takes a dtype that the CPU's lacks, and that float64 can stand in for.
-inline bool needs_widening(const c10::FunctionSchema& schema, Values arguments) {
-  const bool is_histc = schema.name() == "aten::histc";
-  if ((!is_histc && schema.name() != "aten::gather") || !schema.overload_name().empty())
-    return false;
-  const auto dtype = arguments[0].toTensor().scalar_type();
-  return is_histc ? c10::isIntegralType(dtype, false) : c10::isFloat8Type(dtype);
+// CANN's kernels take some dtypes that the CPU's lack. Return a wider one to compute in.
+inline std::optional<c10::ScalarType> wider_dtype(const c10::FunctionSchema& schema,
+                                                  Values arguments) {
+  if (!schema.overload_name().empty()) return {};
+  const auto& name = schema.name();
+  const auto dtype = [&](size_t i) { return arguments[i].toTensor().scalar_type(); };
+  const auto is_float = [&](size_t i) {
+    return dtype(i) == c10::kFloat || dtype(i) == c10::kHalf || dtype(i) == c10::kBFloat16;
+  };
+  if (name == "aten::histc" && c10::isIntegralType(dtype(0), false)) return c10::kDouble;
+  if (name == "aten::gather" && c10::isFloat8Type(dtype(0))) return c10::kFloat;
+  // aclnnMatmul promotes its operands, and op-plugin gives the result the first one's dtype.
+  const bool is_product = name == "aten::mm" || name == "aten::bmm";
+  if (is_product && dtype(0) != dtype(1) && is_float(0) && is_float(1)) return c10::kFloat;
+  return {};
 }
 
 inline void call_kernel(const c10::OperatorHandle& op, Stack& stack) {
@@ -67,9 +75,12 @@ inline void run_kernel(const c10::OperatorHandle& op, Stack& stack, c10::DeviceI
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   ++kernels_running;
   const auto finish = c10::make_scope_exit([] { --kernels_running; });
-  if (needs_widening(schema, arguments)) {
+  if (const auto wider = wider_dtype(schema, arguments)) {
     const Tensor self = arguments[0].toTensor();
-    arguments[0] = self.to(c10::kDouble);
+    arguments[0] = self.to(*wider);
+    if (arguments[1].isTensor() && arguments[1].toTensor().is_floating_point()) {
+      arguments[1] = arguments[1].toTensor().to(*wider);
+    }
     call_kernel(op, stack);
     stack.back() = stack.back().toTensor().to(self.scalar_type());
     return;
