@@ -1,16 +1,18 @@
 """Absorbed MLA on Hopper, in Triton's Gluon dialect.
 
 A program takes 64 heads of one query. Its warps have three roles, which work on different tiles of
-64 rows at the same time, through two buffers in shared memory:
+64 rows at the same time:
 
 - the loader gathers a tile's rows, and dequantises them;
 - the softmax warps multiply the query by them, and turn the logits into weights;
 - the summing warps multiply the weights by the same rows, and hold the output in registers.
 
-A buffer is handed on in halves of its channels. The rope goes with the second half.
+A buffer in shared memory holds half of a tile's channels. Half of the query stays in registers,
+which makes room for a fifth buffer, or else for the codes that wait to be dequantised.
 """
 
 import math
+from typing import NamedTuple
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
@@ -23,20 +25,23 @@ from npu_ops.backends.triton.views import Value
 
 TILE = gl.constexpr(64)  # heads and keys
 _LATENT, _ROPE, _GROUP = gl.constexpr(512), gl.constexpr(64), gl.constexpr(128)
-_HALF = gl.constexpr(256)
+_HALF, _RING = gl.constexpr(256), gl.constexpr(3)
 _LOG2_OF_E = gl.constexpr(math.log2(math.e))
+_HEADROOM = gl.constexpr(15.0)  # a weight may reach 2 ** this, which float16 holds
 _QUERY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 _FLOATS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_CODES = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
 # Four lanes a row, so that the stores of dequantised values have no bank conflict.
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
-_LINES = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
 _SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+_SHARED_WORDS = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
+_MATRIX = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# The first of each kind of barrier: one for each half of a buffer, for each buffer, or one in all.
-_LOADED, _FREE, _SCORED, _DECAYED, _WEIGHTED = map(gl.constexpr, (0, 4, 8, 10, 12))
-_QUERY_LOADED, _FINISHED = gl.constexpr(14), gl.constexpr(15)
+# The first of each kind of barrier. Floats are loaded by the buffer, and codes by the group.
+_LOADED, _FREE, _SCORING, _WEIGHTED = map(gl.constexpr, (0, 8, 13, 16))
+_QUERY_LOADED, _QUERY_READ, _SUMMED, _FINISHED = map(gl.constexpr, (19, 20, 21, 22))
 _FROM_FP8 = gl.constexpr(
     "{ .reg .b16 a, b, c, d; .reg .b32 low, high; mov.b32 {a, b}, $4;"
     "cvt.rn.f16x2.e4m3x2 low, a; cvt.rn.f16x2.e4m3x2 high, b;"
@@ -45,15 +50,23 @@ _FROM_FP8 = gl.constexpr(
 )
 
 
+class _Shared(NamedTuple):
+    latents: Value  # the buffers, which half tiles take in turn
+    ropes: Value  # this and the next two are rings of tiles; a tile's weights replace its rope
+    slots: Value
+    decays: Value
+    barriers: Value
+
+
 @gluon.jit
 def _channels(WIDTH: gl.constexpr, layout: gl.constexpr) -> Value:
     return gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
-def _slots(slots: Value, tile: Value, count: Value, layout: gl.constexpr) -> Value:
-    columns = tile * TILE + gl.arange(0, TILE, layout)
-    return gl.load(slots + columns, columns < count, -1)
+def _in_each_warp(vector: Value) -> Value:
+    """So that a reduction needs no barrier."""
+    return vector.load(gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -64,42 +77,93 @@ def _signal(target: Value) -> None:
 
 
 @gluon.jit
-def _fetch(target: Value, base: Value, slots: Value, STRIDE: gl.constexpr) -> None:
+def _place(turn: Value, SIZE: gl.constexpr) -> Value:
+    """Return a turn's place in a ring, and the phase of that place's barriers."""
+    turn = gl.cast(turn, gl.uint32)
+    return (turn % SIZE).to(gl.int32), (turn // SIZE % 2).to(gl.int32)
+
+
+@gluon.jit
+def _buffer(shared: _Shared, tile: Value, half: gl.constexpr) -> Value:
+    return _place(2 * tile + half, shared.latents.shape[0])
+
+
+@gluon.jit
+def _slots(slots: Value, tile: Value, count: Value) -> Value:
+    columns = tile * TILE + gl.arange(0, TILE, gl.SliceLayout(1, _FLOATS))
+    return gl.load(slots + columns, columns < count, -1)
+
+
+@gluon.jit
+def _fetch(
+    target: Value, base: Value, slots: Value, STRIDE: gl.constexpr, layout: gl.constexpr = _FLOATS
+) -> None:
     """A masked row arrives as zeros."""
+    slots = gl.convert_layout(slots, gl.SliceLayout(1, layout), assert_trivial=True)
     rows = (base + slots.to(gl.int64) * STRIDE)[:, None]
-    start_copy(target, rows + _channels(target.shape[1], _FLOATS), (slots >= 0)[:, None])
+    start_copy(target, rows + _channels(target.shape[1], layout), (slots >= 0)[:, None])
 
 
 @gluon.jit
-def _prefetch(cache: Value, slots: Value, strides: gl.constexpr) -> None:
-    """Bring quantised rows into L2."""
-    key, key_rope, _ = cache
-    slots = gl.convert_layout(slots, gl.SliceLayout(1, _LINES), assert_trivial=True)
-    slots, lanes = gl.maximum(slots, 0).to(gl.int64)[:, None], _channels(4, _LINES)
-    values = (key + slots * strides[0]).to(gl.int64)
-    rope = (key_rope + slots * strides[1]).to(gl.int64)
-    ends = gl.where(lanes < 2, values + (_LATENT - 1), rope + (lanes - 2) * (2 * _ROPE - 1))
-    code: gl.constexpr = "prefetch.global.L2 [$1]; // $0"
-    gl.inline_asm_elementwise(code, "=r,l", [values + lanes * 128], gl.int32, False, 1)
-    gl.inline_asm_elementwise(code, "=r,l", [ends], gl.int32, False, 1)
+def _fetch_rope(
+    shared: _Shared, key_rope: Value, tile: Value, slots: Value, STRIDE: gl.constexpr
+) -> None:
+    turn = _place(tile, _RING)[0]
+    _fetch(shared.ropes.index(turn), key_rope, slots, STRIDE)
+    shared.slots.index(turn).store(slots)
 
 
 @gluon.jit
-def _fetch_quantised(cache: Value, slots: Value, strides: gl.constexpr) -> Value:
-    """Return each group's words and scales. Single bytes would each take a register."""
+def _free_buffer(shared: _Shared, tile: Value, half: gl.constexpr) -> Value:
+    """Wait for it. The query passes through the last one, on its way to registers."""
+    buffer, phase = _buffer(shared, tile, half)
+    first_of_last = 2 * tile + half == shared.latents.shape[0] - 1
+    freed = shared.barriers.index(gl.where(first_of_last, _QUERY_READ, _FREE + buffer))
+    mbarrier.wait(freed, gl.where(first_of_last, 0, 1 - phase))
+    return buffer
+
+
+@gluon.jit
+def _load_floats(
+    shared: _Shared, cache: Value, slots: Value, count: Value, strides: gl.constexpr
+) -> None:
+    key, key_rope = cache
+    coming = _slots(slots, 0, count)
+    for tile in range(gl.cdiv(count, TILE)):
+        rows, coming = coming, _slots(slots, tile + 1, count)
+        for half in gl.static_range(2):
+            buffer = _free_buffer(shared, tile, half)
+            loaded = shared.barriers.index(_LOADED + buffer)
+            _fetch(shared.latents.index(buffer), key + half * _HALF, rows, strides[0])
+            if half == 0:
+                _fetch_rope(shared, key_rope, tile, rows, strides[1])
+            async_copy.mbarrier_arrive(loaded, increment_count=False)
+            _signal(loaded)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _fetch_codes(
+    staging: Value, cache: Value, slots: Value, group: gl.constexpr, strides: gl.constexpr
+) -> None:
+    """The scales come with the second group, when the last tile's have been read."""
     key, _, scales = cache
-    slots, groups = slots.to(gl.int64)[:, None], ()
-    scales = gl.load(scales + slots * strides[2] + _channels(4, _WORDS), slots >= 0, 0.0)
-    even, odd = gl.split(gl.reshape(scales, [TILE, 2, 2]))
-    pairs = gl.split(even), gl.split(odd)
-    words = key.to(gl.pointer_type(gl.int32)) + slots * (strides[0] // 4)
+    words = key.to(gl.pointer_type(gl.int32)) + group * (_GROUP // 4)
+    _fetch(staging[group], words, slots, strides[0] // 4, _CODES)
+    if group == 1:
+        _fetch(staging[4], scales, slots, strides[2], _CODES)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _scales_by_group(staged: Value) -> Value:
+    even, odd = gl.split(gl.reshape(staged.load(_WORDS), [TILE, 2, 2]))
+    pairs, scales = (gl.split(even), gl.split(odd)), ()
+    by_row: gl.constexpr = gl.SliceLayout(1, _WORDS)
     for i in gl.static_range(4):
-        own = gl.load(words + i * (_GROUP // 4) + _channels(_GROUP // 4, _WORDS), slots >= 0, 0)
-        scale = gl.convert_layout(
-            pairs[i % 2][i // 2], gl.SliceLayout(1, _WORDS), assert_trivial=True
-        )
-        groups += ((own, scale[:, None]),)
-    return groups
+        scales += (gl.convert_layout(pairs[i % 2][i // 2], by_row, assert_trivial=True)[:, None],)
+    return scales
 
 
 @gluon.jit
@@ -126,146 +190,145 @@ def _dequantised(words: Value, scale: Value, stored: gl.constexpr, dtype: gl.con
 
 
 @gluon.jit
-def _load_floats(
-    shared: Value, cache: Value, slots: Value, count: Value, strides: gl.constexpr
-) -> None:
-    _, _, latents, ropes, tile_slots, _, barriers = shared
-    key, key_rope = cache
-    coming = _slots(slots, 0, count, gl.SliceLayout(1, _FLOATS))
-    for tile in range(gl.cdiv(count, TILE)):
-        buffer, rows = tile % 2, coming
-        coming = _slots(slots, tile + 1, count, gl.SliceLayout(1, _FLOATS))
-        for half in gl.static_range(2):
-            own = 2 * buffer + half
-            mbarrier.wait(barriers.index(_FREE + own), (tile // 2 + 1) % 2)
-            _fetch(latents.index(own), key + half * _HALF, rows, strides[0])
-            if half == 1:
-                _fetch(ropes.index(buffer), key_rope, rows, strides[1])
-                tile_slots.index(buffer).store(rows)
-            async_copy.mbarrier_arrive(barriers.index(_LOADED + own), increment_count=False)
-        _signal(barriers.index(_LOADED + 2 * buffer + 1))
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-
-
-@gluon.jit
 def _load_quantised(
-    shared: Value,
-    cache: Value,
-    slots: Value,
-    count: Value,
-    strides: gl.constexpr,
+    shared: _Shared, staging: Value, cache: Value, slots: Value, count: Value, strides: gl.constexpr
 ) -> None:
-    """The next tile's bytes wait in registers for a free buffer, and before that in L2."""
-    _, _, latents, ropes, tile_slots, _, barriers = shared
+    """As each group of codes leaves the staging area, the next tile's sets out for it."""
     key, key_rope, _ = cache
-    by_row: gl.constexpr = gl.SliceLayout(1, _WORDS)
-    first, coming = _slots(slots, 0, count, by_row), _slots(slots, 1, count, by_row)
-    groups = _fetch_quantised(cache, first, strides)
-    _prefetch(cache, coming, strides)
+    first, coming = _slots(slots, 0, count), _slots(slots, 1, count)
+    _fetch_rope(shared, key_rope, 0, first, strides[1])
+    for group in gl.static_range(4):
+        _fetch_codes(staging, cache, first, group, strides)
     for tile in range(gl.cdiv(count, TILE)):
-        buffer, later = tile % 2, _slots(slots, tile + 2, count, by_row)
-        rows = _slots(slots, tile, count, gl.SliceLayout(1, _FLOATS))
-        for half in gl.static_range(2):
-            own = 2 * buffer + half
-            mbarrier.wait(barriers.index(_FREE + own), (tile // 2 + 1) % 2)
-            if half == 1:
-                _fetch(ropes.index(buffer), key_rope, rows, strides[1])
-                tile_slots.index(buffer).store(rows)
-                async_copy.mbarrier_arrive(barriers.index(_LOADED + own), increment_count=False)
-            for i in gl.static_range(2):
-                words, scale = groups[2 * half + i]
-                values = _dequantised(words, scale, key.dtype.element_ty, latents.dtype)
-                latents.index(own).slice(i * _GROUP, _GROUP, 1).store(values)
-            _signal(barriers.index(_LOADED + own))
-            if half == 0:
-                _prefetch(cache, coming, strides)
-        groups = _fetch_quantised(cache, coming, strides)
-        coming = later
-    async_copy.commit_group()
+        async_copy.wait_group(2)
+        barrier()
+        scales, words = _scales_by_group(staging[4]), staging[0].load(_WORDS)
+        rows, coming = coming, _slots(slots, tile + 2, count)
+        for group in gl.static_range(4):
+            if group % 2 == 0:
+                buffer = _free_buffer(shared, tile, group // 2)
+            values = _dequantised(words, scales[group], key.dtype.element_ty, shared.latents.dtype)
+            shared.latents.index(buffer).slice(group % 2 * _GROUP, _GROUP, 1).store(values)
+            if group == 1 or group == 2:
+                async_copy.wait_group(2)  # for the next group
+            barrier()
+            mbarrier.arrive(shared.barriers.index(_LOADED + 2 * buffer + group % 2))
+            if group < 3:
+                words = staging[group + 1].load(_WORDS)
+            if group == 2:
+                _fetch_rope(shared, key_rope, tile + 1, rows, strides[1])
+            _fetch_codes(staging, cache, rows, group, strides)
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _softmax(shared: Value, count: Value, scale: Value, QUANTISED: gl.constexpr) -> None:
-    """A tile's weights replace its rope. `factors` has the two decays, the peaks and the totals."""
-    queries, query_ropes, latents, ropes, tile_slots, factors, barriers = shared
-    peak = gl.full([TILE], -float("inf"), gl.float32, gl.SliceLayout(1, _LOGITS))
-    total = gl.zeros([TILE], gl.float32, gl.SliceLayout(1, _LOGITS))
+def _start_logits(shared: _Shared, queries: Value, tile: Value, QUANTISED: gl.constexpr) -> Value:
+    logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
+    for group in gl.static_range(4):
+        buffer, phase = _buffer(shared, tile, group // 2)
+        if QUANTISED:
+            mbarrier.wait(shared.barriers.index(_LOADED + 2 * buffer + group % 2), phase)
+            hopper.fence_async_shared()
+        elif group % 2 == 0:
+            mbarrier.wait(shared.barriers.index(_LOADED + buffer), phase)
+        keys = shared.latents.index(buffer).slice(group % 2 * _GROUP, _GROUP, 1).permute((1, 0))
+        logits = hopper.warpgroup_mma(
+            queries[group], keys, logits, use_acc=group > 0, is_async=True
+        )
+    rope = shared.ropes.index(_place(tile, _RING)[0]).permute((1, 0))
+    return hopper.warpgroup_mma(queries[4], rope, logits, is_async=True)
+
+
+@gluon.jit
+def _sums_in_threads(weights: Value) -> Value:
+    """[heads, 4], for the four lanes that hold a head's weights."""
+    return gl.sum(gl.sum(gl.reshape(weights, [TILE, 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _softmax(
+    shared: _Shared, query: Value, count: Value, scale: Value, QUANTISED: gl.constexpr
+) -> None:
+    """Weights are relative to a base, which follows the peak only when that has risen far. So the
+    sums seldom need rescaling. In the end `decays` has the last decays, the peaks and the totals.
+    """
+    barriers, queries = shared.barriers, ()
     mbarrier.wait(barriers.index(_QUERY_LOADED), 0)
+    passing = shared.latents.index(shared.latents.shape[0] - 1)
+    for first in gl.static_range(0, _HALF, _GROUP):
+        queries += (passing.slice(first, _GROUP, 1).load(gl.DotOperandLayout(0, _LOGITS, 2)),)
+    queries += query[0].slice(0, _GROUP, 1), query[0].slice(_GROUP, _GROUP, 1), query[1]
     hopper.fence_async_shared()
+    _signal(barriers.index(_QUERY_READ))
+    peak = gl.full([TILE], -float("inf"), gl.float32, gl.SliceLayout(1, _LOGITS))
+    base, totals = peak, _sums_in_threads(gl.zeros([TILE, TILE], gl.float32, _LOGITS))
+    by_head: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
     for tile in range(gl.cdiv(count, TILE)):
-        buffer = tile % 2
-        logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
-        for half in gl.static_range(2):
-            mbarrier.wait(barriers.index(_LOADED + 2 * buffer + half), tile // 2 % 2)
-            if QUANTISED:
-                hopper.fence_async_shared()
-            keys = latents.index(2 * buffer + half).permute((1, 0))
-            own = queries.slice(half * _HALF, _HALF, 1)
-            logits = hopper.warpgroup_mma(own, keys, logits, use_acc=half > 0, is_async=True)
-        rope = ropes.index(buffer).permute((1, 0))
-        logits = hopper.warpgroup_mma(query_ropes, rope, logits, is_async=True)
-        logits = hopper.warpgroup_mma_wait(0, deps=[logits])
-        mbarrier.arrive(barriers.index(_SCORED + buffer))
-        rows = tile_slots.index(buffer).load(gl.SliceLayout(0, _LOGITS))
-        logits = gl.where(rows[None, :] >= 0, logits * (scale * _LOG2_OF_E), -float("inf"))
-        earlier_peak, peak = peak, gl.maximum(peak, gl.max(logits, 1))
-        base = gl.where(peak == -float("inf"), 0.0, peak)
-        decay = gl.exp2(earlier_peak - base)
-        factors.index(buffer).store(decay)
-        _signal(barriers.index(_DECAYED + buffer))  # also, no warp reads the rope any more
-        weights = gl.exp2(logits - base[:, None])
-        ropes.index(buffer).store(weights.to(ropes.dtype))
+        turn, pending = _place(tile, _RING)[0], _start_logits(shared, queries, tile, QUANTISED)
+        has_gaps = gl.min(_in_each_warp(shared.slots.index(turn))) < 0
+        if not QUANTISED:
+            mbarrier.arrive(barriers.index(_SCORING + turn))
+        logits = hopper.warpgroup_mma_wait(0, deps=[pending]) * (scale * _LOG2_OF_E)
+        if has_gaps:
+            rows = shared.slots.index(turn).load(gl.SliceLayout(0, _LOGITS))
+            logits = gl.where(rows[None, :] >= 0, logits, -float("inf"))
+        peak = gl.maximum(peak, gl.max(logits, 1))
+        earlier_base, base = base, gl.where(peak > base + _HEADROOM, peak, base)
+        finite_base = gl.where(base == -float("inf"), 0.0, base)
+        decay, weights = gl.exp2(earlier_base - finite_base), gl.exp2(logits - finite_base[:, None])
+        shared.decays.index(turn).store(decay)
+        barrier()  # no warp reads the rope any more
+        shared.ropes.index(turn).store(weights.to(shared.ropes.dtype))
         hopper.fence_async_shared()
-        _signal(barriers.index(_WEIGHTED + buffer))
-        total = total * decay + gl.sum(weights, 1)
-    factors.index(2).store(peak)
-    factors.index(3).store(total)
+        _signal(barriers.index(_WEIGHTED + turn))
+        totals *= gl.convert_layout(decay, by_head, assert_trivial=True)[:, None]
+        totals += _sums_in_threads(weights)
+    decay = gl.where(base == peak, 1.0, gl.exp2(base - peak))
+    total = gl.convert_layout(gl.sum(totals, 1), decay.type.layout, assert_trivial=True) * decay
+    mbarrier.wait(barriers.index(_SUMMED), 0)
+    for i in gl.static_range(3):
+        shared.decays.index(i).store((decay, peak, total)[i])
     _signal(barriers.index(_FINISHED))
 
 
 @gluon.jit
-def _fetch_query(
-    target: Value, query: Value, outer: Value, inner: Value, first_head: Value, HEADS: gl.constexpr
-) -> None:
-    base, strides = query
-    heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, _QUERY))[:, None]
-    rows = base + outer * strides[0] + inner * strides[1] + heads.to(gl.int64) * strides[2]
-    start_copy(target, rows + _channels(target.shape[1], _QUERY), heads < HEADS)
+def _sum_values(shared: _Shared, count: Value, QUANTISED: gl.constexpr) -> Value:
+    barriers, tiles = shared.barriers, gl.cdiv(count, TILE)
+    low = gl.zeros([TILE, _HALF], gl.float32, _SUMS)
+    high = gl.zeros([TILE, _HALF], gl.float32, _SUMS)
+    for tile in range(tiles):
+        turn, phase = _place(tile, _RING)
+        weights, decays = shared.ropes.index(turn), shared.decays.index(turn)
+        first, second = _buffer(shared, tile, 0)[0], _buffer(shared, tile, 1)[0]
+        mbarrier.wait(barriers.index(_WEIGHTED + turn), phase)
+        if gl.max((_in_each_warp(decays) != 1).to(gl.int32)) != 0:
+            decay = decays.load(gl.SliceLayout(1, _SUMS))[:, None]
+            low, high = low * decay, high * decay
+        # These products are kept for the next tile's softmax, when the tensor cores would be idle.
+        # With quantised rows the loader is the slowest role, and needs the buffers sooner.
+        if not QUANTISED:
+            following, its_phase = _place(tile + 1, _RING)
+            mbarrier.wait(barriers.index(_SCORING + following), its_phase, tile + 1 < tiles)
+        low = hopper.warpgroup_mma(weights, shared.latents.index(first), low, is_async=True)
+        high = hopper.warpgroup_mma(weights, shared.latents.index(second), high, is_async=True)
+        low = hopper.warpgroup_mma_wait(1, deps=[low])
+        _signal(barriers.index(_FREE + first))
+        high = hopper.warpgroup_mma_wait(0, deps=[high])
+        _signal(barriers.index(_FREE + second))
+    _signal(barriers.index(_SUMMED))
+    mbarrier.wait(barriers.index(_FINISHED), 0)
+    return low, high
 
 
 @gluon.jit
-def _sum_values(shared: Value, count: Value, QUANTISED: gl.constexpr) -> Value:
-    _, _, latents, ropes, _, factors, barriers = shared
-    low, high = (
-        gl.zeros([TILE, _HALF], gl.float32, _SUMS),
-        gl.zeros([TILE, _HALF], gl.float32, _SUMS),
-    )
-    for tile in range(gl.cdiv(count, TILE)):
-        buffer, phase = tile % 2, tile // 2 % 2
-        mbarrier.wait(barriers.index(_DECAYED + buffer), phase)
-        decay = factors.index(buffer).load(gl.SliceLayout(1, _SUMS))[:, None]
-        low, weights = low * decay, ropes.index(buffer)
-        mbarrier.wait(barriers.index(_WEIGHTED + buffer), phase)
-        low = hopper.warpgroup_mma(weights, latents.index(2 * buffer), low, is_async=True)
-        high *= decay
-        low = hopper.warpgroup_mma_wait(0, deps=[low])
-        _signal(barriers.index(_FREE + 2 * buffer))
-        # The second half is kept for the next tile's softmax, when the tensor cores would be idle.
-        # With quantised rows the loader is the slowest role, and needs the buffer sooner.
-        if not QUANTISED:
-            following = tile + 1
-            mbarrier.wait(
-                barriers.index(_SCORED + following % 2),
-                following // 2 % 2,
-                following * TILE < count,
-            )
-        high = hopper.warpgroup_mma(weights, latents.index(2 * buffer + 1), high, is_async=True)
-        high = hopper.warpgroup_mma_wait(0, deps=[high])
-        _signal(barriers.index(_FREE + 2 * buffer + 1))
-    mbarrier.wait(barriers.index(_FINISHED), 0)
-    return low, high
+def _fetch_query(
+    target: Value, query: Value, place: Value, CHANNEL: gl.constexpr, HEADS: gl.constexpr
+) -> None:
+    base, strides = query
+    outer, inner, first_head = place
+    heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, _QUERY))[:, None]
+    rows = base + outer * strides[0] + inner * strides[1] + heads.to(gl.int64) * strides[2]
+    start_copy(target, rows + CHANNEL + _channels(target.shape[1], _QUERY), heads < HEADS)
 
 
 @gluon.jit(do_not_specialize=["tokens", "first_row", "k", "span"])
@@ -297,25 +360,28 @@ def attend(
     row = (first_row + gl.program_id(0) // blocks).to(gl.int64)
     first_head = gl.program_id(0) % blocks * TILE
     dtype: gl.constexpr = key_rope.dtype.element_ty
-    queries = gl.allocate_shared_memory(dtype, [TILE, _LATENT], _SHARED)
-    query_ropes = gl.allocate_shared_memory(dtype, [TILE, _ROPE], _SHARED)
-    latents = gl.allocate_shared_memory(dtype, [4, TILE, _HALF], _SHARED)
-    ropes = gl.allocate_shared_memory(dtype, [2, TILE, _ROPE], _SHARED)
-    factors = gl.allocate_shared_memory(gl.float32, [4, TILE], _VECTOR)
+    buffers: gl.constexpr = 5 if key_scale is None else 4
+    latents = gl.allocate_shared_memory(dtype, [buffers, TILE, _HALF], _SHARED)
+    ropes = gl.allocate_shared_memory(dtype, [_RING, TILE, _ROPE], _SHARED)
+    tile_slots = gl.allocate_shared_memory(gl.int32, [_RING, TILE], _VECTOR)
+    decays = gl.allocate_shared_memory(gl.float32, [_RING, TILE], _VECTOR)
     barriers = gl.allocate_shared_memory(gl.int64, [_FINISHED + 1, 1], mbarrier.MBarrierLayout())
-    tile_slots = gl.allocate_shared_memory(gl.int32, [2, TILE], _VECTOR)
-    shared = queries, query_ropes, latents, ropes, tile_slots, factors, barriers
+    shared = _Shared(latents, ropes, tile_slots, decays, barriers)
+    resident = (
+        gl.allocate_shared_memory(dtype, [TILE, _HALF], _SHARED),
+        gl.allocate_shared_memory(dtype, [TILE, _ROPE], _SHARED),
+    )
     # Each thread's copies arrive by themselves, and the stores of all threads together.
-    loads: gl.constexpr = (128, 129) if key_scale is None else (1, 129)
+    loads: gl.constexpr = 129 if key_scale is None else 1
     for i in gl.static_range(_FINISHED + 1):
-        mbarrier.init(
-            barriers.index(i), loads[i % 2] if i < _FREE else 256 if i == _QUERY_LOADED else 1
-        )
+        mbarrier.init(barriers.index(i), loads if i < _FREE else 256 if i == _QUERY_LOADED else 1)
     barrier()
 
     # The previous kernel only finds the slots, so the query is ready before it ends.
-    _fetch_query(queries, query, row // tokens, row % tokens, first_head, HEADS)
-    _fetch_query(query_ropes, query_rope, row // tokens, row % tokens, first_head, HEADS)
+    source = row // tokens, row % tokens, first_head
+    _fetch_query(latents.index(buffers - 1), query, source, 0, HEADS)
+    _fetch_query(resident[0], query, source, _HALF, HEADS)
+    _fetch_query(resident[1], query_rope, source, 0, HEADS)
     async_copy.mbarrier_arrive(barriers.index(_QUERY_LOADED), increment_count=False)
 
     wait_for_previous_kernel()
@@ -326,28 +392,30 @@ def attend(
         sums = gl.warp_specialize(
             [
                 (_sum_values, (shared, count, key_scale is not None)),
-                (_softmax, (shared, count, scale, key_scale is not None)),
+                (_softmax, (shared, resident, count, scale, key_scale is not None)),
                 (_load_floats, (shared, (key, key_rope), slots, count, STRIDES)),
             ],
             [4, 4],
-            [104, 56],
+            [136, 56],
         )
     else:
+        staging, cache = (), (key, key_rope, key_scale)
+        for _ in gl.static_range(4):
+            staging += (gl.allocate_shared_memory(gl.int32, [TILE, _GROUP // 4], _SHARED_WORDS),)
+        staging += (gl.allocate_shared_memory(gl.float32, [TILE, 4], _MATRIX),)
         sums = gl.warp_specialize(
             [
                 (_sum_values, (shared, count, key_scale is not None)),
-                (_softmax, (shared, count, scale, key_scale is not None)),
-                (
-                    _load_quantised,
-                    (shared, (key, key_rope, key_scale), slots, count, STRIDES),
-                ),
+                (_softmax, (shared, resident, count, scale, key_scale is not None)),
+                (_load_quantised, (shared, staging, cache, slots, count, STRIDES)),
             ],
             [4, 4],
-            [72, 120],
+            [128, 64],
         )
 
     by_head: gl.constexpr = gl.SliceLayout(1, _SUMS)
-    peak, total = factors.index(2).load(by_head), factors.index(3).load(by_head)
+    decay = decays.index(0).load(by_head)
+    peak, total = decays.index(1).load(by_head), decays.index(2).load(by_head)
     heads = first_head + gl.arange(0, TILE, by_head)
     real, place = heads < HEADS, row * HEADS + heads
     if count > 0:  # `used` ends at a key, so the query has one
@@ -358,7 +426,9 @@ def attend(
         gl.store(partial_weights + 2 * place + 1, total, real)
         items = place[:, None] * _LATENT + _channels(_HALF, _SUMS)
         for half in gl.static_range(2):
-            gl.store(partial_sums + items + half * _HALF, sums[half], real[:, None])
+            gl.store(
+                partial_sums + items + half * _HALF, sums[half] * decay[:, None], real[:, None]
+            )
     else:
         if lse is not None:
             gl.store(lse + place, (peak + gl.log2(total)) / _LOG2_OF_E, real)
@@ -370,9 +440,10 @@ def attend(
         if sinks is not None:
             total += gl.exp2(gl.load(sinks + heads, real).to(gl.float32) * _LOG2_OF_E - peak)
         # Through shared memory, so that the stores are 16 bytes wide.
-        share = gl.where(empty, no_share, 1 / total)[:, None]
+        share = gl.where(empty, no_share, decay / total)[:, None]
         for half in gl.static_range(2):
-            queries.slice(half * _HALF, _HALF, 1).store((sums[half] * share).to(dtype))
+            latents.index(half).store((sums[half] * share).to(dtype))
         heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, _QUERY))[:, None]
-        items = (row * HEADS + heads) * _LATENT + _channels(_LATENT, _QUERY)
-        gl.store(out + items, queries.load(_QUERY), heads < HEADS)
+        items = (row * HEADS + heads) * _LATENT + _channels(_HALF, _QUERY)
+        for half in gl.static_range(2):
+            gl.store(out + items + half * _HALF, latents.index(half).load(_QUERY), heads < HEADS)
