@@ -82,61 +82,45 @@ def _beaten_by(own: Value, runs: Value, count: Value, LOG_RUN: tl.constexpr) -> 
 
 
 @triton.jit
-def _merge_runs(
+def _place(
     keys: Value,
     indices: Value,
     kept: Value,
     K: tl.constexpr,
     LOG_RUN: tl.constexpr,
+    SORTED_RUNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A key's place is the number of larger ones. Without sorted runs, one run is the whole row."""
     wait_for_previous_kernel(PDL)
+    at_once: tl.constexpr = _PLACED_AT_ONCE if SORTED_RUNS else _COUNTED_AT_ONCE
     first = tl.program_id(0).to(tl.int64) * K
-    columns = tl.program_id(1) * _PLACED_AT_ONCE + tl.arange(0, _PLACED_AT_ONCE)
+    columns = tl.program_id(1) * at_once + tl.arange(0, at_once)
     own = tl.load(keys + first + columns, columns < K, NO_KEY)
-    beaten = tl.zeros([_PLACED_AT_ONCE], tl.int32)
-    for done in range(0, K, _RUNS_AT_ONCE << LOG_RUN):
-        beaten += _beaten_by(own, keys + first + done, K - done, LOG_RUN)
+    if SORTED_RUNS:
+        beaten = tl.zeros([at_once], tl.int32)
+        for done in range(0, K, _RUNS_AT_ONCE << LOG_RUN):
+            beaten += _beaten_by(own, keys + first + done, K - done, LOG_RUN)
+    else:
+        lanes = tl.arange(0, 1 << LOG_RUN)
+        others = tl.load(keys + first + lanes, lanes < K, NO_KEY)
+        beaten = tl.sum((others[None, :] > own[:, None]).to(tl.int32), 1)
     # Padding comes last in the row already.
-    _write(own, indices, kept, first + tl.where(own == NO_KEY, columns, beaten), columns < K)
-
-
-@triton.jit
-def _place_by_counting(
-    keys: Value,
-    indices: Value,
-    kept: Value,
-    K: tl.constexpr,
-    LANES: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Compares every pair. For a row or two, that is quicker than the two launches of a sort."""
-    wait_for_previous_kernel(PDL)
-    first, lanes = tl.program_id(0).to(tl.int64) * K, tl.arange(0, LANES)
-    columns = tl.program_id(1) * _COUNTED_AT_ONCE + tl.arange(0, _COUNTED_AT_ONCE)
-    own, others = (
-        tl.load(keys + first + columns, columns < K, NO_KEY),
-        tl.load(keys + first + lanes, lanes < K, NO_KEY),
-    )
-    beaten = tl.sum((others[None, :] > own[:, None]).to(tl.int32), 1)
     _write(own, indices, kept, first + tl.where(own == NO_KEY, columns, beaten), columns < K)
 
 
 def write_sorted(keys: Tensor, indices: Tensor, kept: Tensor | None) -> None:
     """`keys` is [rows, k], and is overwritten."""
     (rows, k), options = keys.shape, dependent_launch(keys.device)
-    grid, multiprocessors = (
-        (rows, ceil_div(k, _COUNTED_AT_ONCE.value)),
-        gpu_of(keys.device).multiprocessors,
-    )
+    given, multiprocessors = (keys, indices, kept, k), gpu_of(keys.device).multiprocessors
+    # For a row or two, comparing every pair is quicker than the two launches of a sort.
+    grid = rows, ceil_div(k, _COUNTED_AT_ONCE.value)
     if rows * grid[1] <= 2 * multiprocessors:
-        return launch(
-            _place_by_counting, grid, keys, indices, kept, k, padded(k), num_warps=8, **options
-        )
+        return launch(_place, grid, *given, (k - 1).bit_length(), False, num_warps=8, **options)
     # Short runs spread a few rows over more of the GPU, at the cost of the merge.
     few_rows = 2 * rows <= multiprocessors
     run = min(_SHORT_RUN if few_rows else _LONG_RUN, padded(k, 16))
-    arguments = keys, indices, kept, k, run.bit_length() - 1
+    arguments = *given, run.bit_length() - 1
     launch(_sort_runs, (rows, ceil_div(k, run)), *arguments, num_warps=8, **options)
     if k > run:
-        launch(_merge_runs, (rows, ceil_div(k, _PLACED_AT_ONCE.value)), *arguments, **options)
+        launch(_place, (rows, ceil_div(k, _PLACED_AT_ONCE.value)), *arguments, True, **options)
