@@ -3,9 +3,11 @@
 A long row is first cut down to a list of candidates, by several programs if there are few rows. A
 search then finds the k-th best rank among them, and the winners are written by rising
 position. If the sample misled, the list is made again or the whole row is searched, so the data
-affects only the time.
+affects only the time. Hopper has its own kernel for the common sizes.
 """
 
+import importlib
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ from npu_ops.backends.triton.indexer.ordering import NO_KEY, key_of
 from npu_ops.backends.triton.indexer.ranks import Rows, find_scores, score_of
 from npu_ops.backends.triton.indexer.threshold import RUN, find_threshold, load_block, reaches
 from npu_ops.backends.triton.launch_cache import launch, scratch
-from npu_ops.backends.triton.runtime import gpu_of
+from npu_ops.backends.triton.runtime import gpu_of, has_gluon
 from npu_ops.backends.triton.views import Value, ceil_div, padded, restored, unspecialised
 from npu_ops.ops.indexer.calls import TopkCall
 
@@ -31,6 +33,7 @@ _MOST_K = 1 << 15  # ordering takes time in the square of k / its run
 _WAVE_BYTES = 256 << 20
 _LONGEST_UNFILTERED = 8192  # a program holds such a row in its registers
 _LEAST_PARTS, _MOST_PARTS, _LEAST_PART = 4, 16, 8192
+_LARGEST_CLUSTER, _LEAST_IN_A_CLUSTER = 8, 16384  # programs, and scores for each
 _JOINED_AT_ONCE = tl.constexpr(8192)
 _CANDIDATES_HELD = 4096
 _ATTEMPTS = tl.constexpr(3)
@@ -199,39 +202,68 @@ class Selector(NamedTuple):
         indices: Tensor,
         kept: Tensor | None,
     ) -> None:
-        (count, size), k = scores.shape, indices.shape[1]
+        count, size = scores.shape
+        strides = unspecialised(scores.stride(0)), scores.stride(1)
+        adjacent = tl.constexpr(scores.stride(1) == 1)
+        lens = views.small_view(lengths)
+        rows = Rows(scores, *strides, unspecialised(size), lens, ranges, adjacent)
+        if _suits_hopper(size, indices.shape[1], scores.device):
+            self._on_hopper(rows, indices, kept)
+        else:
+            self._portably(rows, indices, kept)
+        if self.keys is not None:
+            ordering.write_sorted(self.keys[:count], indices, kept)
+
+    def _on_hopper(self, rows: Rows, indices: Tensor, kept: Tensor | None) -> None:
+        (count, k), size = indices.shape, rows.scores.shape[1]
+        spare = gpu_of(indices.device).multiprocessors // self.rows_a_wave
+        long_rows = size > _LONGEST_UNFILTERED
+        held = _CANDIDATES_HELD if long_rows else padded(size, 2048)
+        busy_threads = 512 if long_rows else max(256, held // 16)
+        threads = min(1024, held // 4) if spare else busy_threads
+        launch(
+            _hopper().select,
+            (count,),
+            *(rows, unspecialised(k), indices, kept, self.keys, held, long_rows),
+            num_warps=threads // 32,
+            num_ctas=_parts(min(_LARGEST_CLUSTER, spare // 2, size // _LEAST_IN_A_CLUSTER)),
+            launch_pdl=True,
+            maxnreg=64,
+        )
+
+    def _portably(self, rows: Rows, indices: Tensor, kept: Tensor | None) -> None:
+        (count, k), size = indices.shape, rows.scores.shape[1]
         parts = 1 if self.counts is None else self.counts.shape[1]
         room = 0 if self.candidates is None else self.candidates.shape[2]
-        strides, lens = (
-            (unspecialised(scores.stride(0)), scores.stride(1)),
-            views.small_view(lengths),
-        )
-        adjacent = tl.constexpr(scores.stride(1) == 1)
-        rows = Rows(scores, *strides, unspecialised(size), lens, ranges, adjacent)
         given = rows, self.candidates, self.counts, unspecialised(k), unspecialised(room)
-        options: dict[str, int] = {**dependent_launch(scores.device)}
+        options: dict[str, int] = {**dependent_launch(indices.device)}
         if parts > 1:
             launch(_collect_parts, (count, parts), *given, 512, num_warps=16, **options)
         # More threads finish one row sooner, but each repeats the steps of the search.
         held = padded(size, 512) if self.candidates is None else _CANDIDATES_HELD
-        few_rows = self.rows_a_wave <= gpu_of(scores.device).multiprocessors
+        few_rows = self.rows_a_wave <= gpu_of(indices.device).multiprocessors
         threads = min(512, held // 4 if few_rows else max(128, held // 16))
         if self.candidates is None:
             options |= {"maxnreg": 64}
         shape = parts, held // (threads * RUN.value), threads
-        launch(
-            _select,
-            (count,),
-            *given,
-            indices,
-            kept,
-            self.keys,
-            *shape,
-            num_warps=threads // 32,
-            **options,
-        )
-        if self.keys is not None:
-            ordering.write_sorted(self.keys[:count], indices, kept)
+        results = indices, kept, self.keys
+        launch(_select, (count,), *given, *results, *shape, num_warps=threads // 32, **options)
+
+
+def _parts(most: int) -> int:
+    """A row is shared among a power of two of programs, if there can be enough to gain by it."""
+    return padded(most + 1) // 2 if most >= _LEAST_PARTS else 1
+
+
+def _hopper() -> ModuleType:
+    return importlib.import_module(f"{__package__}._hopper_topk")
+
+
+def _suits_hopper(size: int, k: int, device: torch.device) -> bool:
+    return has_gluon(gpu_of(device)) and (
+        size <= _LONGEST_UNFILTERED
+        or (size <= _hopper().LONGEST.value and k <= _CANDIDATES_HELD // 2)
+    )
 
 
 def new_selector(
@@ -245,11 +277,12 @@ def new_selector(
 ) -> Selector:
     """`row_bytes` is the caller's own scratch for a row. Waves are multiples of `step` rows."""
     multiprocessors = gpu_of(device).multiprocessors
-    most_parts = min(_MOST_PARTS, multiprocessors // rows, size // _LEAST_PART)
-    parts = padded(most_parts + 1) // 2 if most_parts >= _LEAST_PARTS else 1
+    parts, room = 1, 0
+    if size > _LONGEST_UNFILTERED and not _suits_hopper(size, k, device):
+        parts = _parts(min(_MOST_PARTS, multiprocessors // rows, size // _LEAST_PART))
+        # A sample of a very long row is coarse, and so lets more scores pass.
+        room = 4 * (k + 16 * ceil_div(size, SAMPLE.value))
     lists = parts + 1 if parts > 1 else 1
-    # A sample of a very long row is coarse, and so lets more scores pass.
-    room = 4 * (k + 16 * ceil_div(size, SAMPLE.value)) if size > _LONGEST_UNFILTERED else 0
     most = _WAVE_BYTES // (row_bytes + 4 * lists * room + 8 * k)
     if most > multiprocessors * step:  # so that no multiprocessor waits for the others
         step *= multiprocessors
