@@ -10,4 +10,4 @@ sanitized() {
 }
 sanitized -m npu_ops check --backend triton
 sanitized -m pytest -q --full tests/backends/triton/test_{triton,selection}.py -k "not compile"
-sanitized -m pytest -q --full tests/backends/triton/test_on_a_gpu.py -k "split_keys or waits or fast_rounding"
+sanitized -m pytest -q --full tests/backends/triton/test_on_a_gpu.py -k "split_keys or steadily or every_kind or waits or fast_rounding"

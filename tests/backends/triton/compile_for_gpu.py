@@ -1,6 +1,6 @@
 """Has Triton compile each launch for a GPU that is not there, in place of running it.
 
-It prints how many kernels there are after each of several lengths, and then after long rows.
+It prints how many kernels there are after each of several lengths, and then after other forms.
 """
 
 import os
@@ -17,15 +17,17 @@ from npu_ops.backends.triton import runtime
 
 from support.inputs.attention import FP8, mla_request, packed, random_request, stored
 
+SHARED_BYTES = 227 << 10
 compiled = {}  # by the hash of each kernel's binary
 
 
 def install(capability=90):
     def run(self, *arguments, grid, warmup, **options):
         kernel = real_run(self, *arguments, grid=grid, warmup=True, **options)
+        assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         compiled[kernel.hash] = kernel
 
-    runtime.gpu_of = lambda device: runtime.Gpu(132, 227 << 10, capability == 90)
+    runtime.gpu_of = lambda device: runtime.Gpu(132, SHARED_BYTES, capability == 90)
     real_run, triton.JITFunction.run = triton.JITFunction.run, run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -71,5 +73,8 @@ if __name__ == "__main__":
     for lengths in ((300, 17), (257, 16), (384, 17)):
         launch_all(*lengths)
         print(len(compiled))
-    npu_ops.topk(torch.ones(1, 40000), 2048)
+    for keys in (1 << 17, 1 << 18):  # Hopper's kernel, and the portable one
+        npu_ops.topk(torch.ones(1, keys), 2048)
+    given = stored([mla_request(9, 1, heads=16)], "TND", 64)
+    npu_ops.sparse_attention(**given, scale=0.1)
     print(len(compiled))

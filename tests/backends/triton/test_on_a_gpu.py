@@ -1,5 +1,6 @@
 """What only a real GPU can show. The ordinary tests run on it too, through their fixtures."""
 
+import itertools
 import pickle
 from functools import partial
 
@@ -97,6 +98,22 @@ def test_long_rows_select_as_the_reference(k, sorted):
         assert torch.equal(npu_ops.topk(rows, k, sorted=sorted), expected)
 
 
+@pytest.mark.parametrize("rows", [6, 150], ids=["few", "many"])
+@pytest.mark.parametrize("keys", [2048, 4096, 8192, 8193, 70001, 176 << 10])
+def test_ragged_rows_of_every_kind_select_as_the_reference(rows, keys):
+    torch.manual_seed(0)
+    scores = torch.randn(rows, keys, device="cuda")
+    scores[1::6].round_()
+    scores[2::6] = scores[2::6].sort().values
+    scores[3::6] = (scores[3::6] - 2.5).log()
+    scores[4::6] = scores[4::6, : keys // 16 + 1].repeat_interleave(16, 1)[:, :keys] * 1e-40
+    scores[5::6].sign_().mul_(torch.inf)
+    ragged = torch.randint(keys + 1, (rows,), device="cuda")
+    for k, lengths in itertools.product((1, 777, 2048), (None, ragged)):
+        expected = npu_ops.topk(scores, k, lengths, sorted=False, backend="reference")
+        assert torch.equal(npu_ops.topk(scores, k, lengths, sorted=False), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.bfloat16], ids=str)
 def test_a_ragged_batch_and_a_prefill_at_true_size(dtype):
     given = testing.indexer_inputs(
@@ -184,6 +201,23 @@ def test_mla_with_and_without_split_keys(code, queries, heads, dtype):
     given |= {"scale": 0.05, "sinks": torch.randn(heads, device="cuda"), "return_lse": True}
     expected = npu_ops.sparse_attention(**given, backend="reference")
     torch.testing.assert_close(npu_ops.sparse_attention(**given), expected, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("step", [-3, 1, 3, 12, 40])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
+def test_mla_whose_logits_change_steadily_from_tile_to_tile(dtype, step):
+    """The sums are rescaled on every tile, on some, or on none."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        query, key = torch.randn(1, 132, 64, 576), torch.randn(1, 1024, 1, 576)
+        query[..., -1], key[0, :, 0, -1] = 25, torch.arange(1024) // 64 * step
+        indices = torch.arange(1024).expand(1, 132, 1, -1)
+    query, key = query.to(dtype), key.to(dtype)
+    attend = partial(npu_ops.sparse_attention, scale=0.04, causal=False, return_lse=True)
+    for tokens in (132, 30):  # whole, and split
+        given = query[:, :tokens], key, key[..., :512], indices[:, :tokens]
+        expected = attend(*given, backend="reference")
+        torch.testing.assert_close(attend(*given), expected, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

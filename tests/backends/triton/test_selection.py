@@ -15,6 +15,15 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(params=["portable", "default"] if triton_fixture.HAS_GPU else ["portable"])
+def each_kernel(request, backend, monkeypatch):
+    """Hopper has a kernel of its own, which the interpreter cannot run."""
+    from npu_ops.backends.triton.indexer import topk
+
+    if request.param == "portable":
+        monkeypatch.setattr(topk, "has_gluon", lambda gpu: False)
+
+
 def assert_selects(scores, k, sorted=False):
     expected = [top(row, k, in_order=sorted) for row in scores.float().numpy()]
     assert npu_ops.topk(scores, k, sorted=sorted).tolist() == expected
@@ -36,19 +45,31 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shape", [(1, 33000), (2, 9001), (1, 6000)], ids=["parts", "list", "held"])
-def test_long_rows(backend, shape, kind):
+def test_long_rows(each_kernel, shape, kind):
     torch.manual_seed(0)
     assert_selects(KINDS[kind](torch.randn(shape)), 200)
 
 
 @pytest.mark.parametrize("keys", [32768, 16384])
 @pytest.mark.parametrize("shift", [9, -9], ids=["too few pass", "too many pass"])
-def test_a_misleading_sample(backend, keys, shift):
+def test_a_misleading_sample(each_kernel, keys, shift):
     torch.manual_seed(0)
     scores, runs, stride = torch.randn(1, keys), torch.arange(512), keys // 512
     starts = runs * stride + ((runs * runs * 633 & 1023) * (stride - 7) >> 10)
     scores[0, starts[:, None] + torch.arange(8)] += shift
     assert_selects(scores, 300)
+
+
+@pytest.mark.skipif(not triton_fixture.HAS_GPU, reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("keys", [131072, 16384], ids=["cluster", "program"])
+@pytest.mark.parametrize("shift", [9, 0.5, -0.5, -9])
+def test_a_sample_that_misleads_hoppers_kernel(backend, keys, shift):
+    """A small shift takes another attempt, and a large one a search of the whole row."""
+    torch.manual_seed(0)
+    scores, runs = torch.randn(1, keys), torch.arange(128)
+    starts = runs * 128 + ((runs * runs * 633 & 1023) * 121 >> 10)
+    scores.view(-1, 16384)[:, starts[:, None] + torch.arange(8)] += shift
+    assert_selects(scores, 2048)
 
 
 @pytest.mark.parametrize(("keys", "k"), [(9000, 4500), (20000, 5000)])
@@ -73,3 +94,14 @@ def test_groups_of_queries_end_with_their_request_and_wave(
     monkeypatch.setattr(topk, "_WAVE_BYTES", wave_bytes)
     requests = random_requests([40, 9, 30], [5, 0, 3] if layout == "TND" else [5, 3, 0])
     assert_matches_oracle(requests, stored(requests, layout, 16), exact=False, in_order=False)
+
+
+@pytest.mark.parametrize("page_size", [None, 64])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16], ids=str)
+def test_rows_with_no_more_than_k_keys_beside_rows_with_more(backend, dtype, page_size):
+    """Unsorted, the first kind is not scored."""
+    requests = random_requests([133, 70], [7, 3], heads=64, width=128, dtype=dtype)
+    requests[1].ranges = torch.tensor([[0, 70], [65, 69], [3, 3]])
+    requests[0].ranges = torch.tensor([[0, 133]] * 7)
+    given = stored(requests, "TND", page_size)
+    assert_matches_oracle(requests, given, exact=False, top_k=130, in_order=False)

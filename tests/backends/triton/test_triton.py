@@ -39,6 +39,9 @@ def test_keys_on_a_bad_page_are_never_selected(unchecked, page_size, bad):
     assert torch.equal(npu_ops.lightning_indexer_scores(**given), expected)
     indices = npu_ops.lightning_indexer(**given, top_k=2 * page_size + 2)
     testing.assert_valid_selection(indices, expected, rtol=0)
+    unscored = npu_ops.lightning_indexer(**given, top_k=3 * page_size, sorted=False)
+    present = [*range(page_size), *range(2 * page_size, 3 * page_size)]
+    assert unscored.flatten().tolist() == present + [-1] * page_size
 
 
 @pytest.mark.parametrize("page_size", [None, 4])

@@ -1,6 +1,6 @@
 """The indexer's scores for 8-bit keys of 128 channels on Hopper, in Triton's Gluon dialect.
 
-It does what the portable kernel does, in few enough registers that three or more programs share a
+It does what the portable kernel does, in few enough registers that three to five programs share a
 multiprocessor. One program's products then overlap the others' sums over heads.
 """
 
@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from npu_ops.backends.triton._gluon import barrier, start_copy, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import groups
-from npu_ops.backends.triton.indexer.groups import Form, Operands
+from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
 from npu_ops.backends.triton.rows import Batch, Side
 from npu_ops.backends.triton.views import Value, at, restored
 
@@ -91,13 +91,12 @@ def score(
     form: Form,
     scores: Value,
     ranges: Value,
-    first_row: Value,
-    rows: Value,
+    wave: Wave,
 ) -> None:
     """The keys of a tile, and their scales, are contiguous."""
     wait_for_previous_kernel()
     place, count, bounds, keys = groups.plan(
-        batch, form, scores, ranges, first_row, rows, gl.arange(0, 128, _LANES)
+        batch, form, scores, ranges, wave, gl.arange(0, 128, _LANES)
     )
     outer, inner, request, first_key, scores = place
     _, first_tile, stop = keys

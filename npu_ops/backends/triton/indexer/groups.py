@@ -8,10 +8,10 @@ import triton.language as tl
 
 from npu_ops.backends.triton.indexer.ranks import ABSENT_BITS, INT32_MAX
 from npu_ops.backends.triton.numbers import NAN_BITS, bits_of, from_bits, load_float
-from npu_ops.backends.triton.rows import Batch, find_query, first_query, visible_keys
+from npu_ops.backends.triton.rows import Batch, find_keys, find_query, first_query, visible_keys
 from npu_ops.backends.triton.views import Value, View, at, restored
 
-SHORTEST_SPAN = tl.constexpr(2)  # tiles
+_SHORTEST_SPAN = tl.constexpr(2)  # tiles
 
 
 class Operands(NamedTuple):
@@ -32,6 +32,14 @@ class Form(NamedTuple):
     padded_width: tl.constexpr
     tile: tl.constexpr  # keys
     tokens: tl.constexpr  # in a group
+
+
+class Wave(NamedTuple):
+    """The rows of one launch, in unspecialised integers."""
+
+    first_row: int
+    rows: int
+    all_taken: int  # the scores of a row with no more keys than this are not needed
 
 
 @triton.jit
@@ -55,21 +63,31 @@ def _own_rows(batch: Batch, form: Form, first_row: Value, rows: Value, lanes: Va
 
 
 @triton.jit
-def plan(
-    batch: Batch,
-    form: Form,
-    scores: Value,
-    ranges: Value,
-    first_row: Value,
-    rows: Value,
-    lanes: Value,
-) -> Value:
+def _mark_present(batch: Batch, place: Value, bounds: Value, keys: Value, lanes: Value) -> None:
+    """Give every key the same score, unless it is on no page."""
+    _, _, request, first_key, scores = place
+    start, first_tile, stop = keys
+    for first in range(first_tile, stop, lanes.shape[0]):
+        positions = first + lanes
+        seen = (positions >= start) & (positions < stop)
+        present = find_keys(batch.keys, request, first_key, positions, seen)[2]
+        marks = from_bits(tl.where(present, 0, ABSENT_BITS))
+        for i in tl.static_range(len(bounds)):
+            own = seen & (positions >= bounds[i][0]) & (positions < bounds[i][1])
+            tl.store(
+                scores + i * restored(batch.keys.capacity).to(tl.int64) + positions, marks, own
+            )
+
+
+@triton.jit
+def plan(batch: Batch, form: Form, scores: Value, ranges: Value, wave: Wave, lanes: Value) -> Value:
     """Return the group's place, its number of rows, their ranges, and this program's keys.
 
     With `ranges`, leave each row's there for selection. Otherwise give -inf to the keys outside it.
     """
-    row, most = _own_rows(batch, form, restored(first_row), restored(rows), lanes)
-    outer, inner, request, left, first_key = find_query(batch, restored(first_row) + row, lanes)
+    first_row = restored(wave.first_row)
+    row, most = _own_rows(batch, form, first_row, restored(wave.rows), lanes)
+    outer, inner, request, left, first_key = find_query(batch, first_row + row, lanes)
     count = most
     if batch.queries.packed:  # the group ends with its request
         count = tl.where(left > 0, tl.minimum(left, most), most).to(tl.int32)
@@ -95,10 +113,14 @@ def plan(
             tl.store(ranges + 2 * (row + i) + 1, own_end, (part == 0) & (i < count))
     start = tl.minimum(start, end)
     tiles = tl.cdiv(end, form.tile) - start // form.tile.value
-    span = tl.maximum(tl.cdiv(tiles, parts), SHORTEST_SPAN) * form.tile
+    span = tl.maximum(tl.cdiv(tiles, parts), _SHORTEST_SPAN) * form.tile
     first_tile = start // form.tile.value * form.tile + part * span
-    keys = start, first_tile, tl.minimum(first_tile + span, end)
-    return (outer, inner, request, first_key, scores), count, bounds, keys
+    place, stop = (outer, inner, request, first_key, scores), tl.minimum(first_tile + span, end)
+    if ranges is not None:  # noqa: SIM102 (this one is decided when compiling)
+        if end - start <= restored(wave.all_taken):
+            _mark_present(batch, place, bounds, (start, first_tile, stop), lanes)
+            stop = first_tile
+    return place, count, bounds, (start, first_tile, stop)
 
 
 @triton.jit

@@ -1,6 +1,9 @@
 """The indexer's scores, in portable Triton or by the Hopper kernel, followed by selection."""
 
 import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,7 +15,7 @@ from npu_ops.backends.interface import kernel, upcast_fp8
 from npu_ops.backends.triton import views
 from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import groups, topk
-from npu_ops.backends.triton.indexer.groups import SHORTEST_SPAN, Form, Operands
+from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
 from npu_ops.backends.triton.launch_cache import launch, scratch
 from npu_ops.backends.triton.numbers import dot, load_float
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys
@@ -21,6 +24,7 @@ from npu_ops.backends.triton.views import Value, at, ceil_div, padded, restored,
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
 _MOST_SPANS = 65535  # a grid's second axis
+_REGISTERS = 65536 // 128  # a multiprocessor's, for each of a program's threads
 
 
 @triton.jit
@@ -30,14 +34,11 @@ def _score(
     form: Form,
     scores: Value,
     ranges: Value,
-    first_row: Value,
-    rows: Value,
+    wave: Wave,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    place, count, bounds, keys = groups.plan(
-        batch, form, scores, ranges, first_row, rows, tl.arange(0, 128)
-    )
+    place, count, bounds, keys = groups.plan(batch, form, scores, ranges, wave, tl.arange(0, 128))
     outer, inner, request, first_key, scores = place
     start, first_tile, stop = keys
     if first_tile < stop:
@@ -100,9 +101,15 @@ def run(call: IndexerCall) -> None:
     assert weights is not None
     query, key = views.bulk_view(inputs.query), views.bulk_view(inputs.key)
     given = Operands(query, key, weights, query_scale, key_scale, tl.constexpr(inputs.rounding))
+    chosen, arguments = _kernel_for(inputs, form), (batch_of(batch), given, form)
+
+    def score(scores: Tensor, ranges: Tensor | None, first_row: int, all_taken: int) -> None:
+        wave = Wave(*map(unspecialised, (first_row, len(scores), all_taken)))
+        chosen.launch(_grid(inputs, form, chosen, len(scores)), *arguments, scores, ranges, wave)
+
     if call.indices is None:
         assert call.scores is not None
-        return _launch(inputs, given, form, 0, call.scores.view(rows, capacity), None)
+        return score(call.scores.view(rows, capacity), None, 0, 0)
     k, group = call.indices.shape[-1], form.tokens.value
     selector = topk.new_selector(rows, capacity, k, call.sorted, device, 4 * capacity, group)
     wave = selector.rows_a_wave
@@ -110,10 +117,11 @@ def run(call: IndexerCall) -> None:
     ranges = scratch((wave, 2), torch.int32, device)
     indices = call.indices.view(rows, k)
     kept = None if call.scores is None else call.scores.view(rows, k)
+    all_taken = 0 if call.sorted or kept is not None else k
     first = 0
     while first < rows:
         count = min(wave // tokens * tokens, rows - first) or min(wave, tokens - first % tokens)
-        _launch(inputs, given, form, first, scores[:count], ranges)
+        score(scores[:count], ranges, first, all_taken)
         own = slice(first, first + count)
         selector.select(
             scores[:count], None, ranges, indices[own], None if kept is None else kept[own]
@@ -151,36 +159,43 @@ def _form_for(inputs: IndexerInputs) -> Form:
     return Form(*map(tl.constexpr, sizes))
 
 
-def _spans(inputs: IndexerInputs, form: Form, groups: int, capacity: int) -> int:
+class _Kernel(NamedTuple):
+    launch: Callable[..., None]  # takes a grid and the arguments
+    at_once: int  # programs that the GPU holds
+    shortest_span: int  # keys
+
+
+def _kernel_for(inputs: IndexerInputs, form: Form) -> _Kernel:
+    key, gpu, tile = inputs.key, gpu_of(inputs.key.device), form.tile.value
+    columns = form.tokens.value * form.padded_heads.value
+    widens = key.dtype != torch.int8 and inputs.rounding != "fast"
+    if _suits_hopper(inputs):
+        resident = (5 if columns <= 64 else 4) - widens  # the most that leave it enough registers
+        registers = _REGISTERS // resident // 8 * 8
+        hopper = importlib.import_module(f"{__package__}._hopper")
+        start = partial(launch, hopper.score, launch_pdl=True, num_warps=4, maxnreg=registers)
+    else:
+        stages = 5 if key.itemsize == 1 else 3
+        held = stages - (inputs.batch.keys.table is not None)  # one stage only finds the page
+        shared = (held * tile + columns) * form.padded_width.value * key.itemsize
+        resident = min(4, max(1, gpu.shared_bytes // shared))
+        options: dict[str, Any] = {**dependent_launch(key.device), "num_stages": stages}
+        start = partial(launch, _score, **options)
+    shortest = tile * (8 if widens else 4)
+    return _Kernel(start, resident * gpu.multiprocessors, shortest)
+
+
+def _spans(chosen: _Kernel, groups: int, capacity: int) -> int:
     """Fill the GPU a whole number of times, in spans short enough that ragged requests balance."""
-    resident = 5 if form.tokens.value * form.padded_heads.value <= 64 else 3  # by their registers
-    widens = inputs.key.dtype != torch.int8 and inputs.rounding != "fast"
-    at_once = (resident - widens) * gpu_of(inputs.key.device).multiprocessors
+    at_once = chosen.at_once
     longest = 4096 if groups < at_once // 2 else 8192
     waves = ceil_div(groups * ceil_div(capacity, longest), at_once)
-    shortest = form.tile.value * (8 if widens else SHORTEST_SPAN.value)
-    return min(waves * at_once // groups, ceil_div(capacity, shortest), _MOST_SPANS)
+    return min(waves * at_once // groups, ceil_div(capacity, chosen.shortest_span), _MOST_SPANS)
 
 
-def _launch(
-    inputs: IndexerInputs,
-    given: Operands,
-    form: Form,
-    first_row: int,
-    scores: Tensor,
-    ranges: Tensor | None,
-) -> None:
-    (rows, capacity), group = scores.shape, form.tokens.value
-    tokens = min(rows, inputs.batch.queries.inner)
+def _grid(inputs: IndexerInputs, form: Form, chosen: _Kernel, rows: int) -> tuple[int, int]:
+    batch, group = inputs.batch, form.tokens.value
+    tokens = min(rows, batch.queries.inner)
     count = rows // tokens * ceil_div(tokens, group)
-    spans = _spans(inputs, form, count, capacity)
-    if inputs.batch.queries.packed and group > 1:
-        count += inputs.batch.requests + 1
-    grid, wave = (count, spans), (unspecialised(first_row), unspecialised(rows))
-    arguments = batch_of(inputs.batch), given, form, scores, ranges, *wave
-    if _suits_hopper(inputs):
-        hopper = importlib.import_module(f"{__package__}._hopper")
-        launch(hopper.score, grid, *arguments, launch_pdl=True, num_warps=4)
-    else:
-        stages = 5 if inputs.key.itemsize == 1 else 3
-        launch(_score, grid, *arguments, **dependent_launch(scores.device), num_stages=stages)
+    spans = _spans(chosen, count, batch.keys.capacity)
+    return count + (batch.requests + 1 if batch.queries.packed and group > 1 else 0), spans
