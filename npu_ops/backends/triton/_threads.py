@@ -55,6 +55,11 @@ def cluster_barrier(ORDER: gl.constexpr) -> None:
 
 
 @gluon.jit
+def warp_barrier() -> None:
+    _ptx("bar.warp.sync -1; // $0", "", ())
+
+
+@gluon.jit
 def ballot(mask: Value) -> Value:
     """Bit i is lane i's mask."""
     code: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"

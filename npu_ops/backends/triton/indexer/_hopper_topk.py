@@ -74,6 +74,7 @@ def _find_bin(shared: _Shared, wanted: Value) -> Value:
             found = first + lane * each + i, before, counts[i], counts[i]
             threads.write_four(shared.chosen, 0, found, here)
             before += counts[i]
+        threads.warp_barrier()  # lanes clear each other's bins
     for i in gl.static_range(each):
         threads.write(shared.histogram, first + i * WARP + lane, 0)
     barrier()
