@@ -34,7 +34,7 @@ NPU_OPS_INLINE F32 tq_signs(int vector) {
   return load<F32>(kTqSigns + vector * kLanes) * kOneOverRoot32;
 }
 
-void rotate(float* values, int64_t width, bool back) {
+inline void rotate(float* values, int64_t width, bool back) {
   for (float* const end = values + width; values < end; values += kBlockChannels) {
     F32 block[kBlockVectors];
     std::memcpy(block, values, sizeof block);

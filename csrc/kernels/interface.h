@@ -128,4 +128,12 @@ struct Kernels {
   void (*rotate_index_rows)(const Rope&, bool hadamard, float* rows, int64_t count, int64_t width);
 };
 
+// The kernels that an instruction set replaces in the one before it. The rest are left empty.
+struct Upgrade {
+  Scorer int8{}, float8{}, bfloat16{};
+  const PairKernels* pairs = nullptr;
+  const MatrixKernels* matrices = nullptr;
+  const CodeKernels* codes = nullptr;
+};
+
 }  // namespace npu_ops

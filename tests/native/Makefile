@@ -1,6 +1,7 @@
 # Builds the kernels without Python, for sanitizers and emulators:
 #   make -C tests/native OUT=DIR [CXX=...] [EXTRA=flags] [SIMULATE_AVX512=1]
-# and then:  DIR/selftest [the instruction sets that must be usable ...]
+# SIMULATE_AVX512 simulates AMX as well.
+# Then:  DIR/selftest [the instruction sets that must be usable ...]
 CSRC := ../../csrc
 ARCH := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine)))
 FLAGS := $(shell cat $(CSRC)/flags.txt) -I$(CSRC) -Wall -Wextra -Werror -MMD $(EXTRA)
@@ -11,8 +12,10 @@ OBJECTS := $(KERNELS:$(CSRC)/%.cpp=$(OUT)/%.o) $(patsubst %.cpp,$(OUT)/%.o,$(wil
 OWN_FLAGS = $(shell sed -n '1s|^// flags:||p' $<)
 
 ifdef SIMULATE_AVX512
-$(OUT)/isa/x86_64/avx512%.o: OWN_FLAGS = -mavx2 -mfma -mf16c -Wno-psabi -include simulated_avx512.h
-$(OUT)/isa/registry.o: OWN_FLAGS = '-D__builtin_cpu_supports(name)=true'
+SIMULATED := -mavx2 -mfma -mf16c -Wno-psabi
+$(OUT)/isa/x86_64/avx512%o: OWN_FLAGS = $(SIMULATED) -include simulated_avx512.h
+$(OUT)/isa/x86_64/amx.o: OWN_FLAGS = $(SIMULATED) -DNPU_OPS_SIMULATED_AMX -include simulated_amx.h
+$(OUT)/isa/registry.o: OWN_FLAGS = -DNPU_OPS_SIMULATED_AMX '-D__builtin_cpu_supports(name)=true'
 endif
 
 $(OUT)/selftest: $(OBJECTS)

@@ -13,9 +13,11 @@ using npu_ops::FormatId;
 class Side {
  public:
   Side(const Kernels& kernels, const Kernels& portable, int64_t pages, int64_t page_size,
-       int64_t heads, int64_t width, Random& random)
-      : codec(random.pick({FormatId::kFloat32, FormatId::kFloat16, FormatId::kBFloat16,
-                           FormatId::kInt8Affine, FormatId::kTq3, FormatId::kTq4})),
+       int64_t heads, int64_t width, bool for_matrices, Random& random)
+      : codec(for_matrices
+                  ? random.pick({FormatId::kBFloat16, FormatId::kInt8Affine})
+                  : random.pick({FormatId::kFloat32, FormatId::kFloat16, FormatId::kBFloat16,
+                                 FormatId::kInt8Affine, FormatId::kTq3, FormatId::kTq4})),
         source_(dtype_of(codec), {pages * page_size, heads, width}, random,
                 is_plain() ? Owned::kContiguous : Owned::kSomeGaps),
         decoded_(DType::kFloat32, {pages * page_size, heads, width}, random, Owned::kContiguous) {
@@ -63,17 +65,21 @@ class Side {
 void check_cache(const Kernels& kernels, const Kernels& portable, uint32_t seed) {
   Random random(seed);
   const int64_t width = random.pick({1, 32, 37, 64, 96}), heads = random.between(1, 2);
-  const int64_t group = random.pick({1, 2, 3, 4}), queries = random.pick({1, 1, 1, 2, 5, 17});
+  // Many bfloat16 queries on rows that bfloat16 holds exactly go to AMX's matrices.
+  const bool for_matrices = seed % 5 == 0;
+  const int64_t group = random.pick({1, 2, 3, 4}),
+                queries = for_matrices ? random.between(9, 17) : random.pick({1, 1, 1, 2, 5, 17});
   const int64_t page_size = random.pick({1, 7, 64}), pages = random.between(1, 3);
   const int64_t length = random.between(0, seed % 25 == 0 ? 3000 : 150);
-  const Side keys(kernels, portable, pages, page_size, heads, width, random);
-  const Side values(kernels, portable, pages, page_size, heads, width, random);
+  const Side keys(kernels, portable, pages, page_size, heads, width, for_matrices, random);
+  const Side values(kernels, portable, pages, page_size, heads, width, for_matrices, random);
   const Owned table(DType::kInt32, {npu_ops::ceil_div(length, page_size)}, random);
   const Owned lengths(DType::kInt64, {1}, random);
   set_integer(lengths.data, lengths.dtype, length);
   for (int64_t i = 0; i < table.shape[0]; ++i)
     set_integer(table.at(i), table.dtype, random.between(0, pages - 1));
-  Owned query(DType::kFloat32, {queries, heads * group, width}, random);
+  Owned query(for_matrices ? DType::kBFloat16 : DType::kFloat32, {queries, heads * group, width},
+              random);
   query.fill_factors(random);
   const Owned out(DType::kFloat32, {queries, heads * group, width}, random, Owned::kContiguous);
   const npu_ops::AttendCall call{query, keys.stored, values.stored, keys.codec,        values.codec,

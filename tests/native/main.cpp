@@ -17,7 +17,7 @@ int main(int argc, char** argv) {
     checked.push_back(isa.name);
     uint32_t seed = 0;
     try {
-      check_float_codes(*isa.kernels, checked.back() == "avx512_bf16");
+      check_float_codes(*isa.kernels, checked.back() == "avx512_bf16" || checked.back() == "amx");
       check_every_half(*isa.kernels, *sets.back().kernels);
       for (; seed < kSeeds; ++seed) {
         check_indexer(*isa.kernels, *sets.back().kernels, seed);

@@ -78,6 +78,7 @@ static inline Halves cvtne2ps_pbh(__m512 high, __m512 low) {
 
 }  // namespace simulated
 
+#undef _mm512_madd_epi16
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepi8_epi32
@@ -88,6 +89,7 @@ static inline Halves cvtne2ps_pbh(__m512 high, __m512 low) {
 #undef _mm512_dpbf16_ps
 #undef _mm512_cvtne2ps_pbh
 #define _mm512_cvtne2ps_pbh simulated::cvtne2ps_pbh
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtph_ps simulated::cvtph_ps
 #define _mm512_cvtepi32_epi16 simulated::cvtepi32_epi16
 #define _mm512_cvtepi8_epi32 simulated::cvtepi8_epi32

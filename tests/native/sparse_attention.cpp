@@ -37,16 +37,23 @@ class Rows {
 void check_sparse_attention(const Kernels& kernels, uint32_t seed) {
   Random random(seed);
   const DType floats = random.pick({DType::kFloat32, DType::kBFloat16, DType::kBFloat16});
-  const DType stored = random.pick({floats, floats, DType::kFloat16, DType::kInt8, DType::kFloat8});
-  const int64_t groups = random.between(1, 2), width = groups * random.pick({1, 19, 32});
-  const int64_t heads = random.between(1, 2), group = random.pick({1, 3, 17});
+  // Fast rounding has its own kernels only for many heads on int8 rows of whole blocks.
+  const bool fast = seed % 5 == 1;
+  const DType stored =
+      fast ? DType::kInt8
+           : random.pick({floats, floats, DType::kFloat16, DType::kInt8, DType::kFloat8});
+  const int64_t groups = random.between(1, 2);
+  const int64_t width = groups * (fast ? random.pick({32, 64}) : random.pick({1, 19, 32}));
+  const int64_t heads = random.between(1, 2);
+  const int64_t group = fast ? random.pick({9, 17, 40, 70}) : random.pick({1, 3, 6, 17, 40});
   const int64_t rope = random.pick({5, 32}), queries = random.between(1, 2);
-  const int64_t k = seed % 25 == 0 ? 600 : random.pick({1, 9, 70});
+  const int64_t k = seed % 6 == 0 ? 600 : random.pick({1, 9, 70});
   const int64_t pages = 3, page_size = random.pick({1, 7}),
                 length = random.between(1, 5 * page_size);
   const Rows keys(stored, pages, page_size, heads, width, groups, random);
   const Rows ropes(floats, pages, page_size, heads, rope, 1, random);
-  const Rows others(stored, pages, page_size, heads, groups * random.pick({9, 48}), groups, random);
+  const Rows others(stored, pages, page_size, heads, groups * (fast ? 96 : random.pick({9, 48})),
+                    groups, random);
   const Rows& values = random.one_in(2) ? keys : others;
   const int64_t value_width = values.items.shape[3];
 
@@ -80,10 +87,12 @@ void check_sparse_attention(const Kernels& kernels, uint32_t seed) {
                                  {},
                                  static_cast<float>(0.05 / unit),
                                  out,
-                                 lse};
+                                 lse,
+                                 {},
+                                 fast};
   npu_ops::sparse_attention(kernels, call, random.between(1, 3));
 
-  const double tolerance = floats == DType::kFloat32 ? 1e-4 : 5e-2;
+  const double tolerance = floats == DType::kFloat32 && !fast ? 1e-4 : 5e-2;
   for (int64_t row = 0; row < queries * heads * group; ++row) {
     const int64_t token = row / (heads * group), head = row % (heads * group), kv = head / group;
     std::vector<double> counts(length), sums(value_width);

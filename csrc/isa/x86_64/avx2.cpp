@@ -6,11 +6,11 @@
 namespace npu_ops {
 namespace {
 
+using Int8Tile = PairedKeyTile<WinogradDot, Avx2ModularDot>;
 constexpr Scorer kWideInt8 = make_scorer<KeyTile<WinogradFormat>>();
 
 }  // namespace
 
-extern constexpr Kernels kAvx2 =
-    make_kernels(make_scorer<PairedKeyTile>(PairedKeyTile::kWidest, &kWideInt8));
+extern constexpr Kernels kAvx2 = make_kernels(make_scorer<Int8Tile>(Int8Tile::kWidest, &kWideInt8));
 
 }  // namespace npu_ops

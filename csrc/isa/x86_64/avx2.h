@@ -80,6 +80,13 @@ NPU_OPS_INLINE void load_columns(const char* const* rows, int64_t offset, U32* c
   columns[3] = (U32)_mm256_unpackhi_epi64(high01, high23);
 }
 
+NPU_OPS_INLINE U32 madd_words(U32 a, U32 b) {
+  return (U32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+NPU_OPS_INLINE U16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
+  return (U16)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+
 // For each mask of lanes, the numbers of its set lanes.
 struct CompressTable {
   uint8_t lanes[256][8] = {};

@@ -74,6 +74,13 @@ NPU_OPS_INLINE void load_columns(const char* const* rows, int64_t offset, U32* c
   columns[3] = (U32)_mm512_unpackhi_epi64(high01, high23);
 }
 
+NPU_OPS_INLINE U32 madd_words(U32 a, U32 b) {
+  return (U32)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+NPU_OPS_INLINE U16 madd_bytes(U32 unsigned_bytes, U32 signed_bytes) {
+  return (U16)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+
 // Compresses in registers: the form that stores to memory is microcoded on Zen 4.
 NPU_OPS_INLINE int compress(I32 wanted, I32 a, I32 b, int32_t* a_out, int32_t* b_out) {
   const __mmask16 mask = _mm512_movepi32_mask((__m512i)wanted);

@@ -106,13 +106,9 @@ template <int Rows>
 class Int8Factors {
  public:
   explicit Int8Factors(const TileRows& rows) {
-    for (int key = 0; key < kTileKeys; ++key) {
-      const char* const factors = rows.starts[key] + rows.offset + rows.format.width;
-      scales_[key] = load<float>(factors);
-      biases_[key] = load<float>(factors + 4);
-    }
-    std::memset(scales_ + kTileKeys, 0, sizeof scales_ - sizeof(float) * kTileKeys);
-    std::memset(biases_ + kTileKeys, 0, sizeof biases_ - sizeof(float) * kTileKeys);
+    for (int key = 0; key < kTileKeys; ++key)
+      std::memcpy(pairs_ + 2 * key, rows.starts[key] + rows.offset + rows.format.width, 8);
+    std::memset(pairs_ + 2 * kTileKeys, 0, sizeof pairs_ - 8 * kTileKeys);
   }
 
   void apply_to_logits(const Panel& panel, float* logits, int64_t vectors) const {
@@ -124,7 +120,7 @@ class Int8Factors {
       query_sums = lane_numbers() % Rows == row ? spread_sum<1>(sum) : query_sums;
     }
     for (int64_t v = 0; v < vectors; ++v, logits += kLanes) {
-      store(logits, add_product(of(biases_, v) * query_sums, load<F32>(logits), of(scales_, v)));
+      store(logits, add_product(of<kBias>(v) * query_sums, load<F32>(logits), of<kScale>(v)));
     }
   }
 
@@ -132,19 +128,27 @@ class Int8Factors {
   F32 apply_to_weights(float* weights, int64_t vectors) const {
     F32 shifts{};
     for (int64_t v = 0; v < vectors; ++v, weights += kLanes) {
-      shifts = add_product(shifts, load<F32>(weights), of(biases_, v));
-      store(weights, load<F32>(weights) * of(scales_, v));
+      shifts = add_product(shifts, load<F32>(weights), of<kBias>(v));
+      store(weights, load<F32>(weights) * of<kScale>(v));
     }
     return spread_sum<Rows>(shifts);
   }
 
  private:
-  static NPU_OPS_INLINE F32 of(const float* factors, int64_t vector) {
-    return look_up<greater(kLanes, 8)>(factors + vector * (kLanes / Rows),
-                                       (U32)(lane_numbers() / Rows));
+  enum { kScale, kBias };
+
+  // Each lane takes its key's factor.
+  template <int Factor>
+  NPU_OPS_INLINE F32 of(int64_t vector) const {
+    const float* const first = pairs_ + 2 * vector * (kLanes / Rows);
+    return shuffle<place<Factor>>(load<F32>(first), load<F32>(first + kLanes));
+  }
+  template <int Factor>
+  static constexpr int place(int lane) {
+    return lane / Rows * 2 + Factor;
   }
 
-  float scales_[kTileKeys + 16], biases_[kTileKeys + 16];
+  float pairs_[2 * (kTileKeys + kLanes)];
 };
 
 template <int Rows>

@@ -2,6 +2,7 @@
 // keys and values are broadcast, so there is no horizontal step.
 #pragma once
 
+#include "kernels/attention/line_prefetcher.h"
 #include "kernels/attention/softmax.h"
 
 namespace npu_ops {
@@ -24,46 +25,22 @@ struct Scalars {
   int64_t line_stride, depth_stride;
 };
 
-// Spreads the next tile's loads over this one's products. At once, they would wait for each other.
-class LinePrefetcher {
- public:
-  LinePrefetcher(const StagedTile& tile, int64_t products)
-      : next_(tile.upcoming),
-        end_(next_ + tile.upcoming_count),
-        rate_((tile.upcoming_count << 16) / products) {}
-
-  struct Lines {
-    const char* const* addresses;
-    int64_t count;
-  };
-  // Returns the share of `products`.
-  NPU_OPS_INLINE Lines take(int64_t products, int64_t most) {
-    const int64_t count = lesser(lesser(end_ - next_, most), (products * rate_ >> 16) + 1);
-    return {(next_ += count) - count, count};
-  }
-
- private:
-  const char* const* next_;
-  const char* const* const end_;
-  const int64_t rate_;  // in lines for 2^16 products
-};
-
-// out[line] = out[line] * keep + the sum over depth of scalars[line][depth] * vectors[depth], where
-// a null `keep` is zero. Lines are rounded up to 16.
-template <class Words, int Vectors>
-NPU_OPS_INLINE void multiply(Scalars scalars, const float* vectors, int64_t lines, int64_t depth,
-                             const F32* keep, float* out, LinePrefetcher& prefetcher) {
+// Calls finish(line, v, start(line, v) + the sum over depth of scalars[line][depth] *
+// vectors[depth][v]). Lines are rounded up to 16.
+template <class Words, int Vectors, class Start, class Finish>
+NPU_OPS_INLINE void multiply_lines(Scalars scalars, const float* vectors, int64_t lines,
+                                   int64_t depth, LinePrefetcher& prefetcher, Start start,
+                                   Finish finish) {
   constexpr int kLines = kRegisters < 32 ? (Vectors == 1 ? 8 : 4)
                                          : (Vectors == 1   ? 16
                                             : Vectors == 2 ? 8
                                                            : 4);
   constexpr int kRows = Vectors * kLanes;
-  for (int64_t first = 0; first < lines; first += kLines, out += kLines * kRows) {
+  for (int64_t first = 0; first < lines; first += kLines) {
     const auto upcoming = prefetcher.take(kLines * depth, depth);
-    F32 sums[kLines * Vectors];
+    decltype(start(0, 0)) sums[kLines * Vectors];
     NPU_OPS_UNROLL
-    for (int i = 0; i < kLines * Vectors; ++i)
-      sums[i] = keep ? load<F32>(out + i * kLanes) * keep[i % Vectors] : F32{};
+    for (int i = 0; i < kLines * Vectors; ++i) sums[i] = start(first + i / Vectors, i % Vectors);
     const float* words = scalars.words + first * scalars.line_stride;
     for (int64_t step = 0; step < depth; ++step, words += scalars.depth_stride) {
       if (step < upcoming.count) prefetch_to_l2(upcoming.addresses[step]);
@@ -77,8 +54,21 @@ NPU_OPS_INLINE void multiply(Scalars scalars, const float* vectors, int64_t line
       }
     }
     NPU_OPS_UNROLL
-    for (int i = 0; i < kLines * Vectors; ++i) store(out + i * kLanes, sums[i]);
+    for (int i = 0; i < kLines * Vectors; ++i) finish(first + i / Vectors, i % Vectors, sums[i]);
   }
+}
+
+// out[line] = out[line] * keep + the product, where a null `keep` is zero.
+template <class Words, int Vectors>
+NPU_OPS_INLINE void multiply(Scalars scalars, const float* vectors, int64_t lines, int64_t depth,
+                             const F32* keep, float* out, LinePrefetcher& prefetcher) {
+  multiply_lines<Words, Vectors>(
+      scalars, vectors, lines, depth, prefetcher,
+      [=](int64_t line, int v) NPU_OPS_INLINE_LAMBDA {
+        return keep ? load<F32>(out + (line * Vectors + v) * kLanes) * keep[v] : F32{};
+      },
+      [=](int64_t line, int v, F32 sum)
+          NPU_OPS_INLINE_LAMBDA { store(out + (line * Vectors + v) * kLanes, sum); });
 }
 
 template <class Words, int Vectors>
@@ -114,21 +104,6 @@ void attend_wide(const Panel& panel, TileSpan span, const StagedTile& tile) {
     if (panel.rows < Vectors * kLanes) return attend_wide<Words, Vectors - 1>(panel, span, tile);
   }
   attend_vectors<Words, Vectors>(panel, span, tile);
-}
-
-void transpose(const float* source, int64_t rows, int64_t columns, int64_t stride, float* out,
-               int64_t out_stride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    const char* starts[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane)
-      starts[lane] = reinterpret_cast<const char*>(source + (row + lane) * stride);
-    for (int64_t column = 0; column < columns; column += 4) {
-      U32 four[4];
-      load_columns(starts, 4 * column, four);
-      NPU_OPS_UNROLL
-      for (int i = 0; i < 4; ++i) store(out + (column + i) * out_stride + row, four[i]);
-    }
-  }
 }
 
 }  // namespace

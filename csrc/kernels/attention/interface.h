@@ -74,6 +74,60 @@ struct PairKernels {
   AttendWide attend;
 };
 
+// Matrix registers are slow to fill and to empty, so they sum the values of several tiles at once.
+constexpr int kRunKeys = 4 * kTileKeys;
+constexpr int kMatrixPanel = 32;
+
+// Each row is its staged values times a scale, plus a bias.
+struct RowFactors {
+  float key_scale, key_bias, value_scale, value_bias;
+};
+
+// The tiles whose values have yet to be summed.
+struct Run {
+  TileSpan span;
+  float* logits;  // [panel][vector][kRunKeys][lane]
+  float* values;  // kRunKeys / 2 words for each channel, in the kernels' own order
+  int64_t value_width;
+  // Given if nothing may be rounded to bfloat16. Each weight is then the sum of three bfloat16
+  // values.
+  RowFactors* factors;
+};
+
+// Panels on matrix registers, in bfloat16. Queries lie as for PairKernels, and sums as in a narrow
+// panel.
+struct MatrixKernels {
+  StageRows stage;
+  StageRows stage_exactly;  // bfloat16 rows, or affine int8 rows without their factors
+  // Appends `count` staged keys to the run, whose span the caller then extends.
+  void (*extend)(const Panel* panels, int64_t panel_count, const StagedTile&, int64_t count,
+                 const Run&);
+  void (*finish)(const Panel* panels, int64_t panel_count, const Run&);
+};
+
+// Rows of int8 codes, with a scale for each group of channels. Both are whole blocks.
+struct StagedCodes {
+  const float* words;
+  int64_t stride;
+  const float* scales;  // [row][block]
+  int64_t width, group_width;
+};
+
+struct CodeTiles {
+  StagedCodes keys, values;
+  StagedTile rope;  // its keys are fp32, and it has no values
+};
+
+// Wide panels that multiply int8 rows as they are, by queries and weights rounded to 8 bits.
+struct CodeKernels {
+  // In place, for the first `width` channels of a loaded panel.
+  void (*quantise_queries)(const Panel&, int64_t width, int64_t group_width);
+  // A word of keys holds four channels, and one of values four keys.
+  StageRows stage_keys;
+  void (*stage_values)(const TileRows&, int64_t count, int64_t width, float* out, int64_t stride);
+  void (*attend)(const Panel&, TileSpan, const CodeTiles&);
+};
+
 struct AttentionKernels {
   int lanes, widest_panel;
 
@@ -92,7 +146,10 @@ struct AttentionKernels {
   // Of 32-bit words, in whole vectors of rows and multiples of 4 columns.
   void (*transpose)(const float* source, int64_t rows, int64_t columns, int64_t stride, float* out,
                     int64_t out_stride);
-  const PairKernels* pairs;  // null without the instruction
+  // Each is null without its instructions.
+  const PairKernels* pairs = nullptr;
+  const MatrixKernels* matrices = nullptr;
+  const CodeKernels* codes = nullptr;
 };
 
 }  // namespace npu_ops

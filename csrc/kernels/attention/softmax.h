@@ -25,25 +25,33 @@ template <int KeysPerVector>
 NPU_OPS_INLINE F32 weigh(const Panel& panel, int64_t entry, TileSpan span, float* logits,
                          int64_t count, int64_t stride) {
   constexpr int kRows = kLanes / KeysPerVector;
-  if (panel.scale != 1) {
-    for (int64_t i = 0; i < count; ++i)
-      store(logits + i * stride, load<F32>(logits + i * stride) * panel.scale);
-  }
+  float scale = panel.scale;
   if (span.masked) {
     const I32 ends = load<I32>(panel.ends + entry) - span.first;
     const I32 seen = (ends < span.count ? ends : splat(span.count)) - lane_numbers() / kRows;
     for (int32_t i = 0; i < count; ++i) {
       const F32 hidden = splat(-__builtin_inff());
       store(logits + i * stride,
-            i * KeysPerVector < seen ? load<F32>(logits + i * stride) : hidden);
+            i * KeysPerVector < seen ? load<F32>(logits + i * stride) * scale : hidden);
     }
+    scale = 1;
   }
+  const auto logit = [&](int64_t i)
+                         NPU_OPS_INLINE_LAMBDA { return load<F32>(logits + i * stride) * scale; };
   const F32 earlier_peak = load<F32>(panel.peaks + entry);
   F32 peak = earlier_peak, total{};
-  for (int64_t i = 0; i < count; ++i) peak = larger(load<F32>(logits + i * stride), peak);
+  // Several chains, or each maximum would wait for the one before.
+  F32 peaks[4] = {peak, peak, peak, peak};
+  int64_t next = 0;
+  for (; next + 4 <= count; next += 4) {
+    NPU_OPS_UNROLL
+    for (int i = 0; i < 4; ++i) peaks[i] = larger(logit(next + i), peaks[i]);
+  }
+  for (; next < count; ++next) peak = larger(logit(next), peak);
+  peak = larger(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])), peak);
   peak = spread_largest<kRows>(peak);
   for (int64_t i = 0; i < count; ++i) {
-    const F32 weights = power_of_two(load<F32>(logits + i * stride) - peak);
+    const F32 weights = power_of_two(logit(i) - peak);
     store(logits + i * stride, weights);
     total += weights;
   }

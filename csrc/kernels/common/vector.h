@@ -26,6 +26,8 @@ typedef int32_t I32 __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t U32 __attribute__((vector_size(kVectorBytes)));
 typedef int16_t I16 __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t U16 __attribute__((vector_size(kVectorBytes)));
+typedef int8_t I8 __attribute__((vector_size(kVectorBytes)));
+typedef uint8_t U8 __attribute__((vector_size(kVectorBytes)));
 
 template <class T>
 NPU_OPS_INLINE T load(const void* address) {

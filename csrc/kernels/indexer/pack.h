@@ -79,6 +79,11 @@ NPU_OPS_INLINE float round_to_half(float value) {
   return __builtin_copysignf((size + larger) - larger, value);
 }
 
+NPU_OPS_INLINE float head_weight(const IndexerShape& shape, const QueryRow& query, int64_t head) {
+  const float weight = query.weights[head] * query.scales[head];
+  return shape.ascend_rounding ? round_to_half(weight) : weight;
+}
+
 template <class Format>
 void pack_head_groups(const IndexerShape& shape, const QueryRow& query, char* packed,
                       int64_t group_bytes) {
@@ -111,8 +116,7 @@ void pack_head_groups(const IndexerShape& shape, const QueryRow& query, char* pa
     for (int lane = 0; lane < ceil_div(live, kHeadGroup) * kHeadGroup; ++lane) {
       auto& header = *reinterpret_cast<HeadGroupHeader*>(groups + lane / kHeadGroup * group_bytes);
       const int64_t head = lesser(first + lane, shape.heads - 1);
-      const float weight = query.weights[head] * query.scales[head];
-      header.weight[lane % kHeadGroup] = shape.ascend_rounding ? round_to_half(weight) : weight;
+      header.weight[lane % kHeadGroup] = head_weight(shape, query, head);
       header.start[lane % kHeadGroup] = -excess[lane];
     }
   }

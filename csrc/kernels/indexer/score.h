@@ -96,15 +96,19 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const Tile& 
   }
 }
 
+// A kind of tile may specialise this.
+template <class Tile, Rounding Mode>
+constexpr auto kSumHeads = sum_heads<Tile, Mode>;
+
 template <class Tile>
 auto choose_sum_heads(const IndexerShape& shape) {
   if constexpr (Tile::Dot::kInteger) {
     if (shape.ascend_rounding) {
-      return shape.width < kLeastWideWidth ? sum_heads<Tile, Rounding::kAscendNarrow>
-                                           : sum_heads<Tile, Rounding::kAscendWide>;
+      return shape.width < kLeastWideWidth ? kSumHeads<Tile, Rounding::kAscendNarrow>
+                                           : kSumHeads<Tile, Rounding::kAscendWide>;
     }
   }
-  return sum_heads<Tile, Rounding::kNone>;
+  return kSumHeads<Tile, Rounding::kNone>;
 }
 
 template <class Tile>

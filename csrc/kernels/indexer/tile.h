@@ -51,6 +51,7 @@ class KeyTile {
   using Dot = typename Format::Dot;
   static constexpr int kItemBytes = Format::kItemBytes;
   static constexpr int kVectors = Dot::kKeyVectors;
+  static constexpr int kGroupHeads = kHeadGroup;
 
   static int64_t bytes(const IndexerShape& shape) {
     return words_per_row<Format>(shape.width) * kVectors * kVectorBytes;

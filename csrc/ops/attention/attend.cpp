@@ -152,7 +152,8 @@ class Attention {
 
   void load_queries(const Task& task, int64_t head, QueryBlock& block, Stage& stage) const {
     const Tensor& query = call_.query;
-    const AttentionForm form{key_format_, 0, value_format_, call_.scale, false};
+    const AttentionForm form{
+        key_format_, 0, value_format_, call_.scale, query.dtype == DType::kBFloat16, false};
     block.reset(kernels_, form, task.rows, stage, [&](int64_t i, float* out) {
       const int64_t row = task.first_row + i;
       kernels_.widen(row_of(query, head, row), query.stride[2], query.dtype, query.shape[2], out);

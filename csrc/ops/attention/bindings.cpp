@@ -21,6 +21,7 @@ void read_sparse(Arguments& args, SparseCall& call) {
   args.read("out", call.out);
   args.read("lse", call.lse);
   args.read("max_logits", call.max_logits);
+  args.read("fast_rounding", call.fast_rounding);
 }
 
 void read_attend(Arguments& args, AttendCall& call) {

@@ -14,6 +14,10 @@ class SelectedRows {
   SelectedRows(const Kernels& kernels, const Tensor& values, const Tensor& scales);
 
   RowFormat format() const { return format_; }
+  // The channels that share a scale, if these are int8 rows in whole blocks; otherwise 0.
+  int64_t int8_group_width() const {
+    return format_.id == FormatId::kInt8 && group_width_ % kBlockChannels == 0 ? group_width_ : 0;
+  }
   // Takes 2 * kTileKeys slots: the tile's, then those to prefetch. Valid until the next call.
   TileRows tile(const Batch::Slot* slots, int64_t head);
 

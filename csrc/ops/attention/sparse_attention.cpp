@@ -121,8 +121,12 @@ class SparseAttention {
       has_keys_[job] = true;
     }
 
-    const AttentionForm form{worker.keys.format(), call_.key_rope.shape[3], worker.values.format(),
-                             call_.scale, bfloat16_suffices()};
+    AttentionForm form{worker.keys.format(), call_.key_rope.shape[3], worker.values.format(),
+                       call_.scale,          bfloat16_suffices(),     bfloat16_suffices()};
+    if (call_.fast_rounding) {
+      form.key_group_width = worker.keys.int8_group_width();
+      form.value_group_width = worker.values.int8_group_width();
+    }
     worker.block.reset(kernels_, form, group_, worker.stage, [&](int64_t i, float* out) {
       for (const Tensor* part : {&call_.query, &call_.query_rope}) {
         if (!part->shape[3]) continue;

@@ -19,6 +19,7 @@ struct SparseCall {
   Tensor out;  // with contiguous rows
   Tensor lse;
   Tensor max_logits = {};
+  bool fast_rounding = false;  // int8 rows may take queries and weights of 8 bits
 };
 
 void sparse_attention(const Kernels& kernels, const SparseCall& call, int threads);

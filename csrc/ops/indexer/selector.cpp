@@ -44,8 +44,7 @@ int32_t guess_floor(const Kernels& kernels, const float* scores, int64_t count, 
 
 // Moves the k winners' ranks to the front of `ranks` and their positions to `chosen`.
 void keep_winners(const Kernels& kernels, int32_t* ranks, const int32_t* positions, int64_t count,
-                  int64_t k, int32_t* chosen) {
-  const int32_t cut = find_cut(kernels, ranks, count, k);
+                  int32_t cut, int64_t k, int32_t* chosen) {
   int64_t ties_wanted = k - kernels.count_above(ranks, count, cut);
   for (int64_t next = 0, kept = 0; kept < k; ++next) {
     const int32_t rank = ranks[next];
@@ -58,37 +57,32 @@ void keep_winners(const Kernels& kernels, int32_t* ranks, const int32_t* positio
 }
 
 // A stable radix sort on the distance from the best rank, so equal ranks keep their order.
-void sort_falling(int32_t* ranks, int32_t* chosen, int32_t* spare_ranks, int32_t* spare_chosen,
-                  int64_t count) {
+void sort_falling(const int32_t* ranks, int32_t* chosen, int64_t count, uint64_t* room) {
   int32_t best = kLowestRank, worst = INT32_MAX;
   for (int64_t i = 0; i < count; ++i) {
     best = std::max(best, ranks[i]);
     worst = std::min(worst, ranks[i]);
   }
-  const auto distance = [best](int32_t rank) {
-    return static_cast<uint32_t>(best) - static_cast<uint32_t>(rank);
-  };
 
+  // An item is a distance above a position, so that it moves in one store.
+  uint64_t *items = room, *spare = room + count;
+  for (int64_t i = 0; i < count; ++i)
+    items[i] = uint64_t{static_cast<uint32_t>(best) - static_cast<uint32_t>(ranks[i])} << 32 |
+               static_cast<uint32_t>(chosen[i]);
+  const auto digit_of = [](uint64_t item, int digit) { return item >> (32 + 8 * digit) & 255; };
   uint32_t slots[4][256] = {};
   for (int64_t i = 0; i < count; ++i) {
-    const uint32_t key = distance(ranks[i]);
-    for (int digit = 0; digit < 4; ++digit) ++slots[digit][key >> 8 * digit & 255];
+    for (int digit = 0; digit < 4; ++digit) ++slots[digit][digit_of(items[i], digit)];
   }
 
-  int32_t* const result = chosen;
-  for (int digit = 0; digit < 4 && distance(worst) >> 8 * digit != 0; ++digit) {
+  const uint32_t farthest = static_cast<uint32_t>(best) - static_cast<uint32_t>(worst);
+  for (int digit = 0; digit < 4 && farthest >> 8 * digit != 0; ++digit) {
     uint32_t before = 0;
     for (uint32_t& slot : slots[digit]) before += std::exchange(slot, before);
-    for (int64_t i = 0; i < count; ++i) {
-      const int32_t rank = ranks[i];
-      const uint32_t slot = slots[digit][distance(rank) >> 8 * digit & 255]++;
-      spare_ranks[slot] = rank;
-      spare_chosen[slot] = chosen[i];
-    }
-    std::swap(ranks, spare_ranks);
-    std::swap(chosen, spare_chosen);
+    for (int64_t i = 0; i < count; ++i) spare[slots[digit][digit_of(items[i], digit)]++] = items[i];
+    std::swap(items, spare);
   }
-  if (chosen != result) std::copy_n(chosen, count, result);
+  for (int64_t i = 0; i < count; ++i) chosen[i] = static_cast<int32_t>(items[i]);
 }
 
 }  // namespace
@@ -104,12 +98,16 @@ int64_t Selector::select(const Kernels& kernels, const float* scores, int64_t co
   int64_t listed = kernels.shortlist(scores, count, floor, k, ranks, positions);
   if (listed < k) listed = kernels.shortlist(scores, count, kLowestRank, k, ranks, positions);
 
+  const int32_t cut = find_cut(kernels, ranks, listed, k);
+  // A short row is listed again, since that vector pass beats a scalar one over the list.
+  if (listed > k && count < 8 * listed)
+    listed = kernels.shortlist(scores, count, cut, k, ranks, positions);
   if (listed == k) {
     std::copy_n(positions, k, chosen);
   } else {
-    keep_winners(kernels, ranks, positions, listed, k, chosen);
+    keep_winners(kernels, ranks, positions, listed, cut, k, chosen);
   }
-  if (sorted) sort_falling(ranks, chosen, spare_ranks_.reserve(k), positions, k);
+  if (sorted) sort_falling(ranks, chosen, k, sort_room_.reserve(2 * k));
   return k;
 }
 

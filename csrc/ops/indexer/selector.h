@@ -15,7 +15,8 @@ class Selector {
                  int32_t* chosen);
 
  private:
-  Scratch<int32_t> ranks_, positions_, spare_ranks_;
+  Scratch<int32_t> ranks_, positions_;
+  Scratch<uint64_t> sort_room_;
 };
 
 }  // namespace npu_ops

@@ -9,7 +9,7 @@ from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, AttendCall, 
 @kernel(*SPARSE_OPS, supports=SPARSE_OPTIONS)
 def sparse_attention(call: SparseCall) -> object:
     operands = fields(call, "query query_rope key key_rope value indices sinks scale")
-    operands |= fields(call, "out lse max_logits")
+    operands |= fields(call, "out lse max_logits fast_rounding")
     scales = {"key_scale": upcast_fp8(call.key_scale), "value_scale": upcast_fp8(call.value_scale)}
     return launch("sparse_attention", call, **batch_arguments(call.batch), **operands, **scales)
 

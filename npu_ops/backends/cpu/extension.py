@@ -13,7 +13,7 @@ from npu_ops.errors import BackendUnavailable
 from npu_ops.layout import Batch
 
 ISA_VARIABLE = "NPU_OPS_CPU_ISA"
-_ISA_NAMES = ("avx512_bf16", "avx512_vnni", "avx2", "neon_dotprod", "scalar")
+_ISA_NAMES = ("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "scalar")
 
 try:
     import npu_ops._C as native

@@ -47,6 +47,7 @@ class SparseCall(NamedTuple):
     lse: Tensor | None
     layout: str  # for error messages alone
     max_logits: Tensor | None = None  # like lse
+    fast_rounding: bool = False
 
     @property
     def device(self) -> torch.device:

@@ -67,6 +67,7 @@ def check_and_convert(args: Arguments) -> SparseCall:
         out=query,
         lse=None,
         layout=layout,
+        fast_rounding=args.rounding == "fast",
     )
 
 

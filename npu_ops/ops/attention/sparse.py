@@ -134,7 +134,7 @@ def sparse_attention(
             float32 in the query's shape without D.
         out: Receives the result.
         backend: Forces a back end.
-        rounding: "fp32", or "fast", which allows a back end to multiply in 8 bits. None does yet.
+        rounding: "fp32", or "fast", which allows a back end to multiply int8 rows in 8 bits.
 
     Returns:
         The query's shape and dtype, with `value`'s width. A row with no key is 0, with lse -inf.

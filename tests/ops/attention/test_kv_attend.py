@@ -63,6 +63,15 @@ def test_long_caches_whatever_the_threads_and_pages(cpu_backend, mode, queries):
     assert cpu_backend == "reference" or torch.equal(*results)
 
 
+@pytest.mark.parametrize("key_mode", ["none", "int8"])
+@pytest.mark.parametrize("value_mode", ["none", "int8"])
+def test_bfloat16_prefill_keeps_float32_precision(cpu_backend, key_mode, value_mode):
+    cache = filled(700, 2, 72, dtype=torch.bfloat16, key_mode=key_mode, value_mode=value_mode)
+    query = torch.randn(21, 4, 72, generator=torch.Generator().manual_seed(0)).bfloat16()
+    exact = cache.attend(query.float(), backend="reference")
+    torch.testing.assert_close(cache.attend(query).float(), exact, rtol=2**-8, atol=2e-6)
+
+
 @pytest.mark.parametrize("group", [1, 4, 20])
 def test_logits_far_apart(cpu_backend, group):
     cache = KVCache(1, 32, dtype=torch.float32)

@@ -43,8 +43,8 @@ def test_every_float_code_is_read_exactly(backend, dtype, channel):
     codes = torch.arange(1 << 8 * dtype.itemsize).to(
         torch.int8 if dtype.itemsize == 1 else torch.int16
     )
-    if dtype == torch.bfloat16 and backend == "avx512_bf16":
-        codes = codes[codes & 0x7F80 != 0]  # its instruction reads subnormals as zero
+    if dtype == torch.bfloat16 and backend in ("avx512_bf16", "amx"):
+        codes = codes[codes & 0x7F80 != 0]  # their instructions read subnormals as zero
     rows = torch.zeros(len(codes), 4, dtype=codes.dtype)
     rows[:, channel] = codes
     rows, values = rows.view(dtype), codes.view(dtype).float()
