@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import npu_ops
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, on_two_threads
 from npu_ops.bench.timing import Work, best_times, time_once
 
 LATENT, ROPE, PAGE_SIZE, SCALE = 512, 64, 128, 0.1352
@@ -40,7 +40,7 @@ def latent_pages(tokens: int, dtype: torch.dtype) -> LatentPages:
     return LatentPages(rows.repeat(pages, 1, 1, 1), table)
 
 
-def ours(cache: LatentPages) -> Attend:
+def ours(cache: LatentPages, rounding: str = "fp32") -> Attend:
     if cache.rows.dtype == torch.bfloat16:
         key, scales, rope = cache.rows[..., :LATENT], None, cache.rows[..., LATENT:]
     else:
@@ -51,6 +51,7 @@ def ours(cache: LatentPages) -> Attend:
         "key_scale": scales,
         "block_table": cache.table,
         "key_lens": length,
+        "rounding": rounding,
     }
 
     def attend(query: Tensor, positions: Tensor) -> Tensor:
@@ -112,9 +113,7 @@ def _matmul() -> tuple[Work, int]:
     return partial(torch.mm, a, b.T, out=out), 2 * 2048**3
 
 
-def _compare(
-    cache: LatentPages, heads: int, target: float, of_matmul: bool, seconds: float
-) -> Result:
+def _turns(heads: int) -> Callable[[Attend], Work]:
     generator = torch.Generator().manual_seed(heads)
     query = torch.randn(heads, LATENT + ROPE, generator=generator).bfloat16()
     selections = cycle(
@@ -124,9 +123,21 @@ def _compare(
     def in_turn(attend: Attend) -> Work:
         return lambda: attend(query, next(selections))
 
+    return in_turn
+
+
+def _two_threads(cache: LatentPages, seconds: float) -> Result:
+    return on_two_threads("128 heads, bfloat16 rows", _turns(128)(ours(cache)), seconds)
+
+
+def _compare(
+    cache: LatentPages, heads: int, target: float, seconds: float, rounding: str = "fp32"
+) -> Result:
+    of_matmul = heads == 128 and cache.rows.dtype == torch.bfloat16
+    in_turn = _turns(heads)
     others = {name: in_turn(baseline) for name, baseline in baselines(cache).items()}
     finalists = sorted(others, key=lambda name: min(time_once(others[name]) for _ in range(3)))[:3]
-    works = {"ours": in_turn(ours(cache))} | {name: others[name] for name in finalists}
+    works = {"ours": in_turn(ours(cache, rounding))} | {name: others[name] for name in finalists}
     if of_matmul:
         works["matmul"], operations = _matmul()
     times = best_times(works, seconds)
@@ -140,13 +151,16 @@ def _compare(
         if cache.rows.dtype == torch.bfloat16
         else f"656-byte {str(cache.rows.dtype).removeprefix('torch.')}"
     )
-    return Result(f"{heads} heads, {rows} rows", figures, times["ours"], baseline, times[baseline])
+    work = f"{heads} heads, {rows} rows{', fast' * (rounding == 'fast')}"
+    return Result(work, figures, times["ours"], baseline, times[baseline])
 
 
 def attention_suite(seconds: float) -> Iterator[Result]:
     cache = latent_pages(_TOKENS, torch.bfloat16)
-    yield _compare(cache, 128, 1.1, True, seconds)
-    yield _compare(cache, 16, 1.5, False, seconds)
+    yield _compare(cache, 128, 1.25, seconds)
+    yield _compare(cache, 16, 1.6, seconds)
+    yield _two_threads(cache, seconds)
     for dtype in (torch.float8_e4m3fn, torch.int8):
         cache = latent_pages(_TOKENS, dtype)
-        yield from (_compare(cache, heads, 1.8, False, seconds) for heads in (128, 16))
+        yield from (_compare(cache, heads, 1.8, seconds) for heads in (128, 16))
+    yield _compare(cache, 128, 2, seconds, "fast")

@@ -10,8 +10,8 @@ import npu_ops
 from npu_ops import testing
 from npu_ops.backends.cpu import extension
 from npu_ops.bench import indexer_baselines
-from npu_ops.bench.results import Figure, Result, against_fastest
-from npu_ops.bench.timing import Work, best_times, peak_bytes, torch_threads
+from npu_ops.bench.results import Figure, Result, against_fastest, on_two_threads
+from npu_ops.bench.timing import Work, best_times, peak_bytes
 
 TOP_K = 2048
 _LONGEST = 131072
@@ -25,7 +25,7 @@ class Goal(NamedTuple):
 
 
 _NO_GOAL = Goal()
-_INT8_SPEEDUP, _INT8_SHARE = Goal(1.7, 2.2), Goal(0.75, 0.9)
+_INT8_SPEEDUP, _INT8_SHARE = Goal(1.7, 2.2), Goal(0.8, 0.9)
 _FLOAT_SPEEDUP, _FLOAT_SHARE = Goal(1.2), Goal(0.7, 0.85)
 
 
@@ -74,16 +74,6 @@ def _int8_cases() -> Iterator[tuple[str, dict[str, Any], Goal]]:
     yield "int8, 16 ragged requests of 2 tokens", _inputs(_RAGGED, 2), _NO_GOAL
 
 
-def _two_threads(inputs: dict[str, Any], seconds: float) -> Result:
-    def on(threads: int) -> None:
-        with torch_threads(threads):
-            ours()
-
-    ours = _indexer(inputs)
-    times = best_times({"ours, one thread": partial(on, 1), "ours": partial(on, 2)}, seconds)
-    return against_fastest(f"int8, {_LONGEST} keys, two threads", times, ["ours, one thread"], 1.7)
-
-
 def _scratch() -> Result:
     keys = 1 << 20
     ours = _indexer(_inputs([keys]))
@@ -105,7 +95,7 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
             work = f"int8, {_LONGEST} keys, avx2 forced"
             forced = compare(work, _indexer(inputs), inputs, seconds, None, _INT8_SHARE)
         yield forced
-    yield _two_threads(inputs, seconds)
+    yield on_two_threads(f"int8, {_LONGEST} keys", _indexer(inputs), seconds)
 
     for name, dtype in (("bf16", torch.bfloat16), ("fp8", torch.float8_e4m3fn)):
         for keys in (32768, _LONGEST):

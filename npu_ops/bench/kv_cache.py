@@ -15,7 +15,7 @@ from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 _QUERY_HEADS, _KV_HEADS, _WIDTH, _TOKENS = 32, 8, 128, 32768
-_ATTEND_TARGETS = {"int8": 2, "none": 1.3, "tq4": 1.3, "tq3": 1.3}
+_ATTEND_TARGETS = {"int8": 2.5, "none": 1.3, "tq4": 1.3, "tq3": 1.3}
 _ERROR_TARGETS = {"int8": 5e-5, "tq4": 0.0092, "tq3": 0.033}
 _MIB = 1 << 20
 
@@ -51,22 +51,24 @@ def attention_baselines(
     return {"sdpa": partial(scaled_dot_product_attention, q, k, v, mask)}
 
 
-def _attend(queries: int, tokens: int, targets: bool, seconds: float) -> Iterator[Result]:
+def _attend(
+    queries: int, tokens: int, targets: dict[str, float], seconds: float
+) -> Iterator[Result]:
     query = _normal(queries, _QUERY_HEADS)
     key = _normal(tokens, seed=1)
     value = _normal(tokens, seed=2)
     baselines = attention_baselines(query, key, value)
-    for mode, target in _ATTEND_TARGETS.items():
+    for mode in _ATTEND_TARGETS:
         ours = partial(_filled(mode, key, value).attend, query, backend="cpu")
         times = best_times({"ours": ours, **baselines}, seconds)
-        work, goal = f"{mode}, {queries} of {tokens} tokens", (target, 2) if targets else ()
-        yield against_fastest(work, times, baselines, *goal)
+        work = f"{mode}, {queries} of {tokens} tokens"
+        yield against_fastest(work, times, baselines, targets.get(mode))
 
 
 def attend_suite(seconds: float) -> Iterator[Result]:
-    yield from _attend(1, _TOKENS, True, seconds)
-    yield from _attend(1, 1024, False, seconds)
-    yield from _attend(256, 4096, False, seconds)
+    yield from _attend(1, _TOKENS, _ATTEND_TARGETS, seconds)
+    yield from _attend(1, 1024, {"int8": 1.5}, seconds)
+    yield from _attend(256, 4096, {}, seconds)
 
 
 def _append_times(mode: str) -> Result:

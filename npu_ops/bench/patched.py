@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 import npu_ops
-from npu_ops.bench import plain_layer
+from npu_ops.bench import plain_layer, stages
 from npu_ops.bench.plain_layer import History
 from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work, best_times, peak_bytes
 
 _CONTEXTS, _PROMPT = (32768, 131072), 8192
 _CHUNKS = 1024, 4096
+_TRUE_SIZES = {"hidden_size": 7168, "num_attention_heads": 128, "num_key_value_heads": 128}
 
 
 def one_layer(**sizes: int) -> Any:
@@ -94,11 +95,29 @@ def _decode(
     ours = taken_back(patched, _latent_cache(patched, history))
     times = best_times({"ours": ours, **works}, seconds)
     work = f"a decode step at {tokens >> 10}K, {'int8' if index_dtype else 'float32'} index"
-    yield against_fastest(work, times, works, 1)
+    target = 1 if tokens < _CONTEXTS[-1] else 2 if index_dtype else 1.3
+    yield against_fastest(work, times, works, target)
 
     if index_dtype is not None and tokens == _CONTEXTS[0]:
         works = {"stock transformers": taken_back(stock, stock_cache(stock, history))}
         yield against_fastest(work, best_times({"ours": ours, **works}, seconds), works)
+
+
+def _stages(name: str, dtype: torch.dtype, seconds: float, **sizes: int) -> Iterator[Result]:
+    from npu_ops.integrations.transformers import patch
+
+    model, tokens = patch(one_layer(**sizes).to(dtype), index_dtype=torch.int8), _CONTEXTS[-1]
+    history = random_history(tokens + 1, torch.int8)
+    latents, ropes = history.latents.to(dtype), history.ropes.to(dtype)
+    cache = _latent_cache(model, history._replace(latents=latents, ropes=ropes))
+    hidden, rope, mask = inputs_at(model, tokens, 1)
+    inputs = hidden.to(dtype), [each.to(dtype) for each in rope], mask
+    module = model.layers[0].self_attn
+    yield from stages.of_fastest_step(
+        f"{name} at {tokens >> 10}K",
+        lambda: (module(*inputs, cache=cache), cache.crop(-1)),
+        seconds,
+    )
 
 
 def _overlaps() -> Iterator[Result]:
@@ -127,6 +146,8 @@ def suite(seconds: float) -> Iterator[Result]:
     for tokens in _CONTEXTS:
         for index_dtype in (None, torch.int8):
             yield from _decode(stock, tokens, index_dtype, seconds)
+    yield from _stages("this layer", torch.float32, seconds)
+    yield from _stages("V3.2's size in bfloat16", torch.bfloat16, seconds, **_TRUE_SIZES)
     patched = patch(stock, index_dtype=torch.int8)
     inputs, module = inputs_at(stock, 0, _PROMPT), patched.layers[0].self_attn
     extra = peak_bytes(lambda: module(*inputs, cache=LatentCache(patched)))

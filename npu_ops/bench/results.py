@@ -1,7 +1,10 @@
 """What a benchmark reports, and whether it meets its target."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
+
+from npu_ops.bench.timing import Work, best_times, torch_threads
 
 
 class Figure(NamedTuple):
@@ -53,3 +56,12 @@ def against_fastest(
         return Result(work, [], times[ours])
     figure = Figure("speedup", times[fastest] / times[ours], *target)
     return Result(work, [figure], times[ours], str(fastest), times[fastest])
+
+
+def on_two_threads(work: str, ours: Work, seconds: float) -> Result:
+    def on(threads: int) -> None:
+        with torch_threads(threads):
+            ours()
+
+    times = best_times({"ours, one thread": partial(on, 1), "ours": partial(on, 2)}, seconds)
+    return against_fastest(f"{work}, two threads", times, ["ours, one thread"], 1.8)
