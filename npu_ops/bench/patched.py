@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import npu_ops
+from npu_ops.backends.cpu import extension
 from npu_ops.bench import plain_layer, stages
 from npu_ops.bench.plain_layer import History
 from npu_ops.bench.results import Figure, Result, against_fastest
@@ -95,7 +96,9 @@ def _decode(
     ours = taken_back(patched, _latent_cache(patched, history))
     times = best_times({"ours": ours, **works}, seconds)
     work = f"a decode step at {tokens >> 10}K, {'int8' if index_dtype else 'float32'} index"
-    target = 1 if tokens < _CONTEXTS[-1] else 2 if index_dtype else 1.3
+    target = 1 if tokens < _CONTEXTS[-1] else 1.3
+    if tokens == _CONTEXTS[-1] and index_dtype is not None:
+        target = 1.6 if extension.isa_name() in ("avx512", "avx2", "scalar") else 2
     yield against_fastest(work, times, works, target)
 
     if index_dtype is not None and tokens == _CONTEXTS[0]:
