@@ -1,4 +1,4 @@
-"""The saved cache's format; docs/cache-files.md describes it."""
+"""The saved cache's format; docs/reference/cache-files.md describes it."""
 
 import hashlib
 import json

@@ -323,5 +323,5 @@ def test_a_call_that_is_slow_for_two_reasons_of_one_kind_counts_once():
 
 
 def test_the_page_is_up_to_date():
-    path = Path(__file__).resolve().parents[2] / "docs" / "virtual-npu-rules.md"
+    path = Path(__file__).resolve().parents[2] / "docs" / "reference" / "virtual-npu-rules.md"
     assert path.read_text("utf-8") == page.render(), f"regenerate it with: {page.COMMAND}"

@@ -90,7 +90,7 @@ STEPS = {
     "656-byte rows": {"cache": "ascend_mla"},
     "padded, with float32 scales": {"cache": "two", "scale_dtype": torch.float32, "padded": True},
 }
-# docs/ascend.md has these counts.
+# docs/reference/ascend.md has these counts.
 LAUNCHES = {"A2": [80, 91, 105, 117], "A3": [80, 91, 105, 117], "A5": [78, 91, 90, 114]}
 ON_9_0 = {"A2": [101, 106, 114, 138], "A3": [101, 106, 114, 138], "A5": [78, 91, 124, 114]}
 steps = pytest.mark.parametrize("options", STEPS.values(), ids=STEPS)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
 PROGRAMS = [
     pytest.param(page.name, program, id=page.name)
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     for program in re.findall(r"^```python\n(import .*?)^```", page.read_text("utf-8"), re.M | re.S)
     if "compat" not in program and ".npu()" not in program  # those are about emulation
 ]
@@ -25,7 +25,7 @@ assert len(PROGRAMS) >= 12
 ON_THE_REFERENCE = {
     "ops.md": {"lightning_indexer_scores"},
     "decoder-info.md": {"build_decoder_info"},
-    "sparse-attention.md": {"rotary_inv_freq"},
+    "attention.md": {"rotary_inv_freq"},
     "kv-cache.md": {"kv_encode", "kv_attend"},
     "quantisation.md": {"block_dequant"},
 }

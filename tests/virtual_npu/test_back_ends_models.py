@@ -145,7 +145,7 @@ def test_the_norms_and_ropes_can_still_run_in_torch(
 @pytest.mark.parametrize(("padding", "count"), [("none", 75), ("left", 112)])
 @torch.inference_mode()
 def test_a_patched_layers_launches(chip, padding, count):
-    """docs/ascend.md compares the first count with vllm-ascend's."""
+    """docs/reference/ascend.md compares the first count with vllm-ascend's."""
     model = patch(stock_model(num_hidden_layers=2), index_dtype=torch.int8).to("npu")
     layer, totals = model.model.layers[1].self_attn, []
     forward = layer.forward

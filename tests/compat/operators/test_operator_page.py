@@ -1,4 +1,4 @@
-"""docs/vendor-operators.md is generated from the declarations. Run this file to write it."""
+"""Run this file to write docs/reference/vendor-operators.md from the declarations."""
 
 import textwrap
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from npu_ops._core.constraints import listed
 from npu_ops.compat.device.operators import OPERATORS
 
-PAGE = Path(__file__).parents[3] / "docs" / "vendor-operators.md"
+PAGE = Path(__file__).parents[3] / "docs" / "reference" / "vendor-operators.md"
 COMMAND = "python tests/compat/operators/test_operator_page.py"
 INTRODUCTION = f"""\
 # The virtual NPU's vendor operators

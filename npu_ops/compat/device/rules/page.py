@@ -1,4 +1,4 @@
-"""Prints the page docs/virtual-npu-rules.md from the tables of rules."""
+"""Prints the page docs/reference/virtual-npu-rules.md from the tables of rules."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from npu_ops.compat.device.rules.rule import CHIPS, VERSIONS, Rule
 from npu_ops.compat.device.rules.slow import SLOW_PATHS
 from npu_ops.compat.device.rules.waiting import SYNCHRONISATIONS
 
-COMMAND = "python -m npu_ops.compat.device.rules.page > docs/virtual-npu-rules.md"
+COMMAND = "python -m npu_ops.compat.device.rules.page > docs/reference/virtual-npu-rules.md"
 
 _INTRODUCTION = f"""\
 # The virtual NPU's rules for plain PyTorch ops
