@@ -190,7 +190,7 @@ def test_what_cannot_work_is_named():
     wrapped, cut = stock_model(), torch.tensor([0, 5, 23]).int()
     wrapped.model.layers[1].self_attn.forward = print
     for call, message in [
-        (lambda: patch(llama), "deepseek_v32 or glm_moe_dsa, got LlamaModel, of type 'llama'"),
+        (lambda: patch(llama), "deepseek_v32.* glm_moe_dsa.*, got LlamaModel, of type 'llama'"),
         (lambda: patch(torch.nn.Linear(1, 1)), "a transformers model, got Linear"),
         (lambda: patch(stock, index_dtype=torch.half), "index_dtype: expected"),
         (lambda: patch(wrapped), "another library has wrapped"),

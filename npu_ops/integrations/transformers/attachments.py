@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from npu_ops._core import checks
 from npu_ops._core.torch_private import has_forward_hooks
 from npu_ops.integrations.transformers import forwards
 
@@ -31,10 +32,13 @@ def is_stock(module: nn.Module) -> bool:
     )
 
 
-def has_stock_forward(module: nn.Module) -> bool:
-    """Whether the code at the centre of its wrappers is transformers' own."""
+def check_own_forward(module: nn.Module) -> None:
+    """Refuse a module unless the code at the centre of its wrappers is transformers' or ours."""
     forward = forwards.innermost(module)
-    return forward is type(module).forward and forward.__module__.startswith(_STOCK_PACKAGES)
+    stock = forward is type(module).forward and forward.__module__.startswith(_STOCK_PACKAGES)
+    if not stock and not forwards.is_replaced(module):
+        got = f"one whose {type(module).__name__} another library has wrapped or replaced"
+        checks.refuse("model", "one with its own attention", got)
 
 
 def matrix_of(projection: nn.Module, width: int, like: Tensor) -> Tensor | None:

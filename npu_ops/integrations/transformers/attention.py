@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops.integrations.transformers import attachments, forwards, indexer, latents
+from npu_ops.integrations.transformers import attachments, indexer, latents
 from npu_ops.integrations.transformers.families import Family
 from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPages, Pass
 
@@ -32,9 +32,7 @@ class _NoBackward(torch.autograd.Function):
 def check_replaceable(attention: Any) -> None:
     """Refuse an attention that does something which our forward would leave out."""
     for module in filter(None, [attention, attention.indexer]):
-        if not forwards.is_replaced(module) and not attachments.has_stock_forward(module):
-            got = f"one whose {type(module).__name__} another library has wrapped or replaced"
-            checks.refuse("model", "one with its own attention", got)
+        attachments.check_own_forward(module)
     _check_attention_function(attention)
 
 

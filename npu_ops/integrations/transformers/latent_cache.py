@@ -66,16 +66,14 @@ class LatentCache(PooledCache):
         memory_budget: int | None = None,
         spill_dir: FilePath | None = None,
     ) -> None:
-        decoder = families.decoder_of(model)
-        if (applied := families.patch_on(decoder)) is None:
-            checks.refuse("model", "one that `patch` has changed", "one that it has not")
+        decoder, index_dtype = families.patched_decoder(model, type(self))
         attentions = families.attentions_of(decoder)
         devices = [
             attachments.device_of(attention.kv_a_layernorm, attention, layer, decoder)
             for attention, layer in zip(attentions, decoder.layers, strict=False)
         ]
         options = {"page_size": page_size, "memory_budget": memory_budget, "spill_dir": spill_dir}
-        self._start(attentions, devices, applied.index_dtype, **options)
+        self._start(attentions, devices, index_dtype, **options)
 
     @classmethod
     def _for_one_call(

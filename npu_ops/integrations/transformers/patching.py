@@ -9,7 +9,6 @@ from transformers import DynamicCache
 from npu_ops._core import checks
 from npu_ops.formats.keys import QUANTISED_DTYPES
 from npu_ops.integrations.transformers import attention, families, forwards, indexer
-from npu_ops.integrations.transformers.latent_cache import LatentCache
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _FORWARD_ARGUMENTS = (
@@ -38,10 +37,18 @@ def patch(model: Model, *, index_dtype: torch.dtype | None = None) -> Model:
             with nothing changed.
     """
     decoder = families.decoder_of(model)
+    _drop_old_patch(decoder)
+    families.imported(families.family_of(decoder).patch_layers)(decoder, index_dtype)
+    forwards.replace(decoder, _decode)
+    vars(decoder)[families.PATCH] = families.Patch(index_dtype)
+    return model
+
+
+def patch_latent_layers(decoder: Any, index_dtype: torch.dtype | None) -> None:
+    """Replace every layer's attention, or raise and replace none."""
     if index_dtype is not None:
         checks.check_dtype("index_dtype", index_dtype, QUANTISED_DTYPES)
     family, attentions = families.family_of(decoder), families.attentions_of(decoder)
-    _drop_old_patch(decoder)
     for module in attentions:
         attention.check_replaceable(module)
 
@@ -49,9 +56,6 @@ def patch(model: Model, *, index_dtype: torch.dtype | None = None) -> Model:
         forwards.replace(module, partial(_attend, family, index_dtype))
         if module.indexer is not None:
             forwards.replace(module.indexer, partial(indexer.forward, family))
-    forwards.replace(decoder, _decode)
-    vars(decoder)[families.PATCH] = families.Patch(index_dtype)
-    return model
 
 
 def unpatch(model: Model) -> Model:
@@ -83,12 +87,16 @@ def _supply_cache(
     cache = old_name if named.get("cache") is None else named["cache"]
     use_cache = decoder.config.use_cache if named.get("use_cache") is None else named["use_cache"]
     if cache is None and use_cache:
-        cache = LatentCache(decoder)
+        cache = _new_cache(decoder)
     elif type(cache) is DynamicCache and not cache.offloading and not cache.get_seq_length():
         # `generate` and its like start one of these, and go on using that very object.
-        fresh = LatentCache(decoder)
-        cache.__class__, cache.__dict__ = LatentCache, vars(fresh)  # type: ignore[assignment]
+        fresh = _new_cache(decoder)
+        cache.__class__, cache.__dict__ = type(fresh), vars(fresh)
     return (), named | {"cache": cache}
+
+
+def _new_cache(decoder: Any) -> Any:
+    return families.imported(families.family_of(decoder).cache)(decoder)
 
 
 # An old pickle of a patched model has `_supply_cache` as a hook, `attention.forward` on each
