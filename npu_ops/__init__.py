@@ -1,4 +1,4 @@
-"""PyTorch operators for DeepSeek-V3.2 sparse attention."""
+"""PyTorch operators for DeepSeek's sparse attention."""
 
 from npu_ops import _torch_import  # noqa: F401 (it must come first)
 
@@ -9,7 +9,9 @@ from npu_ops.dispatch import describe_backend
 from npu_ops.errors import BackendUnavailable, CacheFileError, CacheFull, ParametersInvalid
 from npu_ops.integrations.pypto_graph import lightning_indexer_decode_compute
 from npu_ops.ops.attention import statistics as _statistics  # noqa: F401 (registers its op)
+from npu_ops.ops.attention.compressed import compressed_attention
 from npu_ops.ops.attention.sparse import sparse_attention
+from npu_ops.ops.compression.compress import compress
 from npu_ops.ops.indexer.configs import LightningIndexerConfigs
 from npu_ops.ops.indexer.decode import lightning_indexer_decode
 from npu_ops.ops.indexer.lightning_indexer import lightning_indexer, lightning_indexer_scores
@@ -18,6 +20,7 @@ from npu_ops.ops.indexer.topk import topk
 from npu_ops.ops.kv_cache.packed_views import PackedViews, packed_views
 from npu_ops.ops.kv_cache.slots import positions_to_slots
 from npu_ops.ops.kv_cache.write import write_cache, write_quantised_cache
+from npu_ops.ops.kv_cache.write_packed import mxfp4_quant, write_packed_cache
 from npu_ops.ops.metadata.calls import DecoderInfo
 from npu_ops.ops.metadata.decoder_info import AttentionScales, build_decoder_info
 from npu_ops.ops.metadata.mask import build_attention_mask
@@ -56,6 +59,8 @@ __all__ = [
     "block_dequant",
     "build_attention_mask",
     "build_decoder_info",
+    "compress",
+    "compressed_attention",
     "describe_backend",
     "fa_block_quant_preprocess",
     "indexer_prolog",
@@ -64,6 +69,7 @@ __all__ = [
     "lightning_indexer_decode_compute",
     "lightning_indexer_scores",
     "masked_per_token_quant",
+    "mxfp4_quant",
     "npu_dynamic_block_quant",
     "npu_dynamic_quant",
     "pack_tokens",
@@ -76,6 +82,7 @@ __all__ = [
     "topk",
     "unpack_tokens",
     "write_cache",
+    "write_packed_cache",
     "write_quantised_cache",
 ]
 

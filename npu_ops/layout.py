@@ -30,17 +30,31 @@ class Placement(NamedTuple):
     packed: bool
     table: Tensor | None
     lens: Tensor | None  # None: all of inner
-    lens_name: str  # for error messages
+    lens_name: str  # this and table_name are for error messages
+    ratio: int = 1  # the tokens that `lens` counts for each row that is stored
+    table_name: str = "block_table"
 
     @property
     def capacity(self) -> int:
-        """The most tokens that one request can have."""
+        """The most rows that one request can have."""
         return self.inner if self.table is None else self.table.shape[1] * self.inner
 
-    def lengths(self, device: torch.device) -> Tensor:
+    @property
+    def most_tokens(self) -> int:
+        """An unfinished group of tokens needs no row."""
+        return (self.capacity + 1) * self.ratio - 1
+
+    def tokens(self, device: torch.device) -> Tensor:
         if self.lens is None:
             return torch.full((self.outer,), self.inner, dtype=torch.int64, device=device)
-        return self.lens.long().clamp(0, self.capacity)
+        return self.lens.long().clamp(0, self.most_tokens)
+
+    def lengths(self, device: torch.device) -> Tensor:
+        """Return each request's number of rows."""
+        return self.rows_for(self.tokens(device))
+
+    def rows_for(self, tokens: Tensor) -> Tensor:
+        return tokens if self.ratio == 1 else tokens // self.ratio
 
     def locate(self, request: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return the (outer, inner) index of positions in requests, clamped into the tensor."""
@@ -53,20 +67,31 @@ class Placement(NamedTuple):
             return torch.zeros_like(request), (offset + position).clamp(0, self.inner - 1)
         return request, position
 
-    def check_values(self) -> None:
+    def check_values(self, first: Tensor | None = None) -> None:
+        """Pages that end before a request's `first` position are not used."""
         if self.lens is None:
             return
-        checks.check_lengths(self.lens_name, self.lens, self.capacity)
-        if self.packed and (total := int(self.lens.sum())) > self.inner:
+        checks.check_lengths(self.lens_name, self.lens, self.most_tokens)
+        lengths = self.lengths(self.lens.device)
+        if self.packed and (total := int(lengths.sum())) > self.inner:
             expected = f"per-request (not cumulative) lengths that sum to at most {self.inner}"
             checks.refuse(self.lens_name, expected, f"a sum of {total}")
         if self.table is not None:
-            entries = torch.arange(self.table.shape[1], device=self.table.device)
-            used = entries * self.inner < self.lens[:, None]
-            pages = self.table.long()
-            outside = used & ((pages < 0) | (pages >= self.outer))
-            expected = f"a page id from 0 to {self.outer - 1} (the cache has {self.outer} pages)"
-            checks.check_entries("block_table", self.table, outside, expected)
+            self.check_pages(torch.zeros_like(lengths) if first is None else first, lengths)
+
+    def entries_for(self, start: Tensor, end: Tensor) -> Tensor:
+        """Mark the table's entries that hold each request's positions [start, end)."""
+        assert self.table is not None
+        begins = torch.arange(self.table.shape[1], device=self.table.device) * self.inner
+        start, end = start[:, None], end[:, None]
+        return (start < end) & (begins < end) & (begins + self.inner > start)
+
+    def check_pages(self, start: Tensor, end: Tensor, least: int = 0) -> None:
+        assert self.table is not None
+        pages = self.table.long()
+        outside = self.entries_for(start, end) & ((pages < least) | (pages >= self.outer))
+        expected = f"a page id from {least} to {self.outer - 1} (the cache has {self.outer} pages)"
+        checks.check_entries(self.table_name, self.table, outside, expected)
 
 
 class Rows(NamedTuple):
@@ -85,6 +110,7 @@ class Batch(NamedTuple):
     keys: Placement
     causal: bool
     key_ranges: Tensor | None  # [outer, inner, 2]
+    window: int | None = None  # a query sees no more than this many keys, the last ones
 
     def rows(self, device: torch.device) -> Rows:
         """Spell out every row, with no host synchronisation."""
@@ -92,9 +118,12 @@ class Batch(NamedTuple):
         start = torch.zeros_like(request)
         if self.requests == 0:
             return Rows(request, start, start)
-        end = self.keys.lengths(device)[request]
+        end = self.keys.tokens(device)[request]
         if self.causal:
             end = end - (tokens_left - 1)
+        end = self.keys.rows_for(end)
+        if self.window is not None:
+            start = (end - self.window).clamp(min=0)
         if self.key_ranges is not None:
             start = self.key_ranges[..., 0].long().clamp(min=0)
             end = torch.minimum(end, self.key_ranges[..., 1])
@@ -108,7 +137,7 @@ class Batch(NamedTuple):
 
     def check_values(self) -> None:
         self.queries.check_values()
-        self.keys.check_values()
+        self.keys.check_values(self._first_in_window())
         if self.key_ranges is not None:
             _, tokens_left = self._query_slots(self.key_ranges.device)
             ranges = self.key_ranges
@@ -116,6 +145,21 @@ class Batch(NamedTuple):
             if self.queries.packed:
                 ranges, negative = ranges[0], negative[0]
             checks.check_entries("key_ranges", ranges, negative, "a position of 0 or more")
+
+    def check_positions(self, indices: Tensor, layout: str, name: str = "indices") -> None:
+        """Check canonical `indices` against their requests' lengths."""
+        if self.requests:
+            request, live = self.live_rows(indices.device)
+            keys = self.keys.lengths(indices.device)[request][..., None, None]
+            bad = live[..., None, None] & ((indices < -1) | (indices >= keys))
+            check_indices(indices, bad, layout, "a position below its request's length", name)
+
+    def _first_in_window(self) -> Tensor | None:
+        """Return the first position that each request's first query sees."""
+        if self.window is None or self.keys.lens is None:
+            return None
+        later = self.queries.lengths(self.keys.lens.device) - 1 if self.causal else 0
+        return (self.keys.lens.long() - later - self.window).clamp(min=0)
 
     def _query_slots(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return each slot's request, and that request's queries from the slot on."""
@@ -170,12 +214,25 @@ def check_layout(name: str, tensor: Tensor, layout: str) -> None:
     checks.check_rank(name, tensor, len(layout), _AXES[layout])
 
 
-def check_key_layout(key: Tensor, layout: str, block_table: Tensor | None, heads: str) -> str:
+class KeyNames(NamedTuple):
+    """What an op calls a source of keys and its table."""
+
+    key: str = "key"
+    table: str = "block_table"
+
+
+_USUAL_NAMES = KeyNames()
+
+
+def check_key_layout(
+    key: Tensor, layout: str, block_table: Tensor | None, heads: str, names: KeyNames = _USUAL_NAMES
+) -> str:
     """Return the layout of `key`, in which pages count as requests."""
     if block_table is None:
-        check_layout("key", key, layout)
+        check_layout(names.key, key, layout)
         return layout
-    checks.check_rank("key", key, 4, f"[pages, page_size, {heads}, D], since block_table is given")
+    axes = f"[pages, page_size, {heads}, D], since {names.table} is given"
+    checks.check_rank(names.key, key, 4, axes)
     return "BSND"
 
 
@@ -200,6 +257,8 @@ def describe_batch(
     block_table: Tensor | None,
     causal: bool,
     key_ranges: Tensor | None,
+    ratio: int = 1,
+    names: KeyNames = _USUAL_NAMES,
 ) -> Batch:
     """Check the shapes that describe a batch. `query` and `key` are canonical already."""
     device, packed = query.device, layout == "TND"
@@ -209,11 +268,14 @@ def describe_batch(
     requests, queries = describe_queries(query, layout, query_lens)
     if key_lens is None and (packed or block_table is not None):
         checks.refuse("key_lens", "each request's length, since the keys are TND or paged", None)
+    if key_lens is None and ratio != 1:
+        checks.refuse("key_lens", f"each request's tokens, since compress_ratio is {ratio}", None)
     checks.check_tensor("key_lens", key_lens, (requests,), checks.INDEX_DTYPES, device)
     if block_table is not None:
-        block_table = as_table(block_table, requests, device)
+        block_table = as_table(block_table, requests, device, names.table)
     elif key_outer != query_outer:
-        checks.refuse("key", f"{requests} requests, like the query (or a block_table)", key_outer)
+        expected = f"{requests} requests, like the query (or a {names.table})"
+        checks.refuse(names.key, expected, key_outer)
 
     if key_ranges is not None:
         shape = (query_inner, 2) if packed else (query_outer, query_inner, 2)
@@ -222,24 +284,30 @@ def describe_batch(
         key_ranges = key_ranges.unsqueeze(0) if packed else key_ranges
 
     packed_keys = packed and block_table is None
-    return Batch(
-        requests,
-        queries,
-        Placement(key_outer, key_inner, packed_keys, block_table, key_lens, "key_lens"),
-        causal,
-        key_ranges,
+    keys = Placement(
+        key_outer, key_inner, packed_keys, block_table, key_lens, "key_lens", ratio, names.table
     )
+    return Batch(requests, queries, keys, causal, key_ranges)
 
 
-def as_table(block_table: Tensor, requests: int, device: torch.device) -> Tensor:
+def check_capacity(keys: Placement, key_name: str) -> None:
+    holder = key_name if keys.table is None else keys.table_name
+    checks.check_size(holder, keys.capacity, 0, checks.MAX_KEYS, "keys a request")
+
+
+def as_table(
+    block_table: Tensor, requests: int, device: torch.device, name: str = "block_table"
+) -> Tensor:
     block_table = checks.shaped_if_empty(block_table, (requests, 0))
     if block_table.ndim != 2 or block_table.shape[0] != requests:
-        checks.refuse("block_table", f"shape [{requests}, pages]", list(block_table.shape))
-    checks.check_kind("block_table", block_table, checks.INDEX_DTYPES, device)
+        checks.refuse(name, f"shape [{requests}, pages]", list(block_table.shape))
+    checks.check_kind(name, block_table, checks.INDEX_DTYPES, device)
     return block_table
 
 
-def check_indices(indices: Tensor, bad: Tensor, layout: str, expected: str) -> None:
+def check_indices(
+    indices: Tensor, bad: Tensor, layout: str, expected: str, name: str = "indices"
+) -> None:
     """Refuse the first bad position, by its index in the caller's layout."""
     as_given = (from_canonical(each, layout) for each in (indices, bad))
-    checks.check_entries("indices", next(as_given), next(as_given), f"-1 or {expected}")
+    checks.check_entries(name, next(as_given), next(as_given), f"-1 or {expected}")

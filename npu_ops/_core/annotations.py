@@ -41,6 +41,7 @@ def dtype_in(dtypes: Collection[torch.dtype]) -> Converter:
 
 Count = Annotated[int, Converter("SymInt", checks.as_count)]
 Size = Annotated[int, Converter("SymInt", checks.as_size)]  # may vary within a compiled graph
+Ratio = Annotated[int, Converter("int", partial(checks.as_size, least=1, most=checks.MAX_RATIO))]
 Finite = Annotated[float, Converter("float", checks.as_finite)]
 WRITTEN = Converter("Tensor", checks.as_tensor, written=True)
 Written = Annotated[Tensor, WRITTEN]

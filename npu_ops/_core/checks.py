@@ -37,6 +37,7 @@ INT32_MAX = (1 << 31) - 1
 MAX_KEYS = 1 << 28
 MAX_TOP_K = 1 << 20
 MAX_HEADS = 1 << 16
+MAX_RATIO = 1 << 16  # tokens for each compressed key
 MAX_WIDTH = 1 << 16  # an int8 dot product of twice this would overflow int32
 
 # A tensor, or Python integers of the same shape.

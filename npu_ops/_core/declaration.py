@@ -159,7 +159,8 @@ class Declaration:
             reads = ", ".join(inspect.signature(allocate).parameters)
             return [f"{names} = _allocate({reads})", f"_call({given})", f"return {names}"]
         if self.written:
-            return [f"_call({given})", f"return {self.arguments[0].name}"]
+            result = self._signature.return_annotation and self.arguments[0].name
+            return [f"_call({given})", f"return {result}"]
         if not tensors:
             return [f"return _call({given})"]
         if flag is None:

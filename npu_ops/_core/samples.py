@@ -72,6 +72,8 @@ def copy_to(sample: Sample, device: str) -> Sample:
         if dataclasses.is_dataclass(value):
             fields = (x.name for x in dataclasses.fields(value) if x.init)
             return type(value)(**{x: copied(getattr(value, x)) for x in fields})  # type: ignore[misc]
+        if hasattr(value, "_make"):
+            return value._make(map(copied, value))
         if not isinstance(value, Tensor):
             return value
         storage = value.untyped_storage()

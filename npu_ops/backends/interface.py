@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-FAMILIES = ("indexer", "attention", "quantisation", "kv_cache", "metadata")
+FAMILIES = ("indexer", "attention", "quantisation", "kv_cache", "compression", "metadata")
 # What a launch cache answers for arguments that it has not seen, and for those it cannot keep.
 MISS, UNCACHEABLE = object(), object()
 Factors = TypeVar("Factors", Tensor, Tensor | None)

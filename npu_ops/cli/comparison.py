@@ -28,7 +28,8 @@ class Target(NamedTuple):
         results: Any = SAMPLES[op].function(**given, backend=self.backend)
         written = [given.get(each.name) for each in OPS[op].arguments if each.converter.written]
         results = [results] if isinstance(results, Tensor) else results
-        return [each.cpu() for each in (*results, *written) if each is not None]
+        parts = (x for each in written for x in (each if isinstance(each, tuple) else [each]))
+        return [each.cpu() for each in (*(results or ()), *parts) if each is not None]
 
 
 REFERENCE = Target("reference", "cpu")
@@ -47,10 +48,16 @@ def compare(op: str, sample: Sample, target: Target) -> None:
             _compare_tensor(each, expected, tolerance)
 
 
+def _as_numbers(quantised: Tensor) -> Tensor:
+    if quantised.dtype == torch.uint8:  # MXFP4 has two values in a byte
+        return torch.stack([quantised % 16, quantised // 16]).int()
+    return quantised.view(torch.int8).int()
+
+
 def _compare_tensor(actual: Tensor, expected: Tensor, tolerance: float) -> None:
     if expected.itemsize == 1 and tolerance:
         # A last bit can move a quantised value by one step, which is one byte's neighbour.
-        steps = (actual.view(torch.int8).int() - expected.view(torch.int8).int()).abs()
+        steps = (_as_numbers(actual) - _as_numbers(expected)).abs()
         if steps.max() > 1 or steps.bool().float().mean() > 0.01:
             raise AssertionError(f"{int(steps.bool().sum())} differ, by up to {int(steps.max())}")
         return

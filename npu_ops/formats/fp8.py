@@ -39,6 +39,13 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     return codes.masked_fill_(values.isnan(), _NAN).view(torch.uint8)
 
 
+def as_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """scales.to(dtype), for float32 scales. For e8m0 they must be normal powers of two."""
+    if dtype != torch.float8_e8m0fnu:
+        return scales.to(dtype)
+    return (scales.view(torch.int32).float() * 2.0**-23).int().to(torch.uint8).view(dtype)
+
+
 def _may_lack_casts(tensor: Tensor) -> bool:
     return tensor.device.type == "npu"
 

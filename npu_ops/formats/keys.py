@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from npu_ops.formats import mxfp4
+
 
 class KeyFormat(NamedTuple):
     """How one head's key or value is stored.
@@ -28,6 +30,10 @@ class KeyFormat(NamedTuple):
         """The axes that a tensor of scales has in place of a row's `width` values."""
         return () if self.scale_group is None else (-(-width // self.scale_group),)
 
+    def width_of(self, rows: torch.Tensor) -> int:
+        """The values in each row of a tensor that holds no scales."""
+        return rows.shape[-1] * (8 * self.storage_dtype.itemsize // self.bits)
+
     def row_items(self, width: int) -> int:
         """The items of `storage_dtype` that hold `width` values, padded to whole groups."""
         if self.bits == 8 * self.storage_dtype.itemsize and not self.inline_scales:
@@ -39,6 +45,7 @@ class KeyFormat(NamedTuple):
 
 
 TQ_BLOCK = 32
+MXFP4 = KeyFormat("mxfp4", torch.uint8, 4, mxfp4.GROUP, torch.float8_e8m0fnu)
 KEY_FORMATS = {
     each.name: each
     for each in (
@@ -50,10 +57,11 @@ KEY_FORMATS = {
         KeyFormat("tq4", torch.uint8, 4, TQ_BLOCK, torch.float16, inline_scales=1),
         KeyFormat("int8", torch.int8, 8),
         KeyFormat("float8_e4m3fn", torch.float8_e4m3fn, 8),
+        MXFP4,
     )
 }
-# The formats that a tensor's dtype alone identifies.
-BY_DTYPE = {x.storage_dtype: x for x in KEY_FORMATS.values() if not x.inline_scales}
+# The formats that hold one value in each item, so that a tensor's dtype alone identifies them.
+BY_DTYPE = {x.storage_dtype: x for x in KEY_FORMATS.values() if x.storage_dtype != torch.uint8}
 FLOAT_DTYPES = tuple(dtype for dtype, each in BY_DTYPE.items() if each.bits > 8)
 QUANTISED_DTYPES = tuple(dtype for dtype in BY_DTYPE if dtype not in FLOAT_DTYPES)
 STORED_DTYPES = tuple(BY_DTYPE)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops._core.torch_private import is_alias
-from npu_ops.layout import Batch, check_indices
+from npu_ops.layout import Batch
+from npu_ops.ops.kv_cache.calls import StoredRows
 
 SPARSE_OPS = ("sparse_attention", "sparse_attention_statistics")
 # What every kernel of sparse_attention implements. Each adds the other options that it does.
@@ -26,6 +27,11 @@ SPARSE_OPTIONS = frozenset(
         "return_lse",
         "rounding=fast",
     }
+)
+COMPRESSED_OPTIONS = frozenset(
+    {"compressed", "compressed_scales", "compressed_rope", "indices", "compress_ratio"}
+    | {"window_size", "window_indices", "window_table", "block_table", "query_lens", "key_lens"}
+    | {"layout", "causal", "sinks", "return_lse"}
 )
 
 
@@ -70,11 +76,63 @@ class SparseCall(NamedTuple):
 
     def check_values(self) -> None:
         self.batch.check_values()
-        if self.batch.requests:
-            request, live = self.batch.live_rows(self.device)
-            keys = self.batch.keys.lengths(self.device)[request][..., None, None]
-            bad = live[..., None, None] & ((self.indices < -1) | (self.indices >= keys))
-            check_indices(self.indices, bad, self.layout, "a position below its request's length")
+        self.batch.check_positions(self.indices, self.layout)
+
+
+class KeySource(NamedTuple):
+    """Rows that serve as both keys and values."""
+
+    batch: Batch
+    rows: StoredRows  # canonical, with one head
+    indices: Tensor | None  # [outer, inner, 1, k]; None takes every row that a query sees
+
+    @property
+    def most_rows(self) -> int:
+        """The most that one query attends to."""
+        keys, window = self.batch.keys, self.batch.window
+        if 0 in (self.batch.requests, keys.capacity, keys.outer):
+            return 0
+        if self.indices is not None:
+            return self.indices.shape[3]
+        return keys.capacity if window is None else min(window, keys.capacity)
+
+
+class CompressedCall(NamedTuple):
+    """The tensors are canonical. Both sources have the same queries, dtypes and widths."""
+
+    query: Tensor
+    window: KeySource
+    compressed: KeySource | None
+    sinks: Tensor | None  # [heads]
+    scale: float
+    out: Tensor
+    lse: Tensor | None
+    layout: str  # for error messages alone
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    @property
+    def sources(self) -> list[KeySource]:
+        """Those that a query may take a row from."""
+        return [x for x in (self.window, self.compressed) if x is not None and x.most_rows]
+
+    @property
+    def has_no_work(self) -> bool:
+        return not self.sources or not self.query.numel()
+
+    def attend_to_nothing(self) -> None:
+        self.out.zero_()
+        if self.lse is not None:
+            self.lse.fill_(-torch.inf)
+
+    def check_values(self) -> None:
+        for source, name in ((self.window, "window_indices"), (self.compressed, "indices")):
+            if source is not None:
+                source.batch.check_values()
+                if source.indices is not None:
+                    source.batch.check_positions(source.indices, self.layout, name)
 
 
 class AttendCall(NamedTuple):

@@ -7,7 +7,13 @@ from npu_ops._core import checks
 from npu_ops._core.checks import MAX_HEADS, MAX_WIDTH
 from npu_ops._core.op import Arguments
 from npu_ops.formats.keys import FLOAT_DTYPES, QUANTISED_DTYPES, STORED_DTYPES
-from npu_ops.layout import check_key_layout, check_layout, describe_batch, to_canonical
+from npu_ops.layout import (
+    check_capacity,
+    check_key_layout,
+    check_layout,
+    describe_batch,
+    to_canonical,
+)
 from npu_ops.ops.attention.calls import SparseCall
 
 
@@ -43,15 +49,13 @@ def check_and_convert(args: Arguments) -> SparseCall:
             "query_rope" if query_rope is None else "key_rope", "both ropes or neither", None
         )
     index_rows = *query_rows[:axis], kv_heads, *query_rows[axis + 1 :]
-    indices = checks.shaped_if_empty(args.indices, (*index_rows, 0))
-    _check_rows("indices", indices, index_rows, checks.INDEX_DTYPES, device, 0, checks.MAX_TOP_K)
+    indices = as_indices("indices", args.indices, index_rows, device)
     checks.check_tensor("sinks", args.sinks, (heads,), checks.WIDE_FLOAT_DTYPES, device)
 
     query, key = to_canonical(query, layout), to_canonical(key, key_layout)
     lengths = args.query_lens, args.key_lens, args.block_table
     batch = describe_batch(query, key, layout, *lengths, args.causal, None)
-    holder = "key" if args.block_table is None else "block_table"
-    checks.check_size(holder, batch.keys.capacity, 0, checks.MAX_KEYS, "keys a request")
+    check_capacity(batch.keys, "key")
     return SparseCall(
         batch=batch,
         query=query,
@@ -85,6 +89,12 @@ def _check_rows(
         checks.refuse(name, f"shape [{', '.join(map(str, rows))}, any]", list(tensor.shape))
     checks.check_kind(name, tensor, dtypes, device)
     checks.check_size(name, tensor.shape[-1], least, most, "items in the last axis")
+
+
+def as_indices(name: str, indices: Tensor, rows: tuple[int, ...], device: torch.device) -> Tensor:
+    indices = checks.shaped_if_empty(indices, (*rows, 0))
+    _check_rows(name, indices, rows, checks.INDEX_DTYPES, device, 0, checks.MAX_TOP_K)
+    return indices
 
 
 def check_scaled_if_codes(name: str, tensor: Tensor, scale_name: str, scale: Tensor | None) -> None:

@@ -26,8 +26,8 @@ class IndexerInputs(NamedTuple):
     query: Tensor  # [outer, inner, heads, width]
     key: Tensor  # [outer, inner, 1, width]
     weights: Tensor  # [outer, inner, heads]
-    query_scale: Tensor | None  # [outer, inner, heads]
-    key_scale: Tensor | None  # [outer, inner, 1]
+    query_scale: Tensor | None  # [outer, inner, heads], and for MXFP4 an axis of groups
+    key_scale: Tensor | None  # [outer, inner, 1], likewise
     rounding: str
     format: KeyFormat  # of the query and the key
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from npu_ops._core.annotations import Count
+from npu_ops._core.annotations import Count, Ratio
 from npu_ops._core.checks import Integers
 from npu_ops._core.op import Arguments, Out, Outputs, Sample, Sampler, op, samples
 from npu_ops.layout import Layout
@@ -48,6 +48,7 @@ class _Options(TypedDict, total=False):
     rounding: Rounding
     out: Tensor | None
     backend: str | None
+    compress_ratio: int
 
 
 @overload
@@ -96,6 +97,7 @@ def lightning_indexer(
     return_scores: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
+    compress_ratio: Ratio = 1,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Score every key that a query sees, and return the positions of the best `top_k`.
 
@@ -103,11 +105,12 @@ def lightning_indexer(
 
     Args:
         query: [B, S, N, D], [B, N, S, D] or [T, N, D], as `layout` says; int8, float8_e4m3fn,
-            bfloat16, float16 or float32.
+            bfloat16, float16 or float32. uint8 means MXFP4, as `mxfp4_quant` returns it.
         key: One head, in the query's dtype. [pages, page_size, 1, D] with a `block_table`;
             otherwise laid out as the query.
         weights, query_scale, key_scale: Their tensor's shape without D, in any float dtype.
-            A missing scale is 1.
+            A missing scale is 1. MXFP4 needs both scales, in float8_e8m0fnu and with a last axis
+            of one for each 32 channels. They apply before the dot product.
         query_lens, key_lens: [B], per request and never cumulative. Required for a TND or paged
             side; otherwise the full length.
         block_table: [B, pages]: each request's pages, in order.
@@ -122,6 +125,9 @@ def lightning_indexer(
         return_scores: Also return the fp32 score beside each position, and -inf beside -1.
         out: Receives the positions.
         backend: Forces a back end.
+        compress_ratio: For a cache that holds one key for every r tokens. `key_lens` still counts
+            tokens, and the query at position t sees the first (t + 1) // r keys. `key_ranges` and
+            the result count keys.
 
     Returns:
         int32 in the query's shape with N = 1 and D = `top_k`: positions in the request, then -1.
@@ -149,6 +155,7 @@ def lightning_indexer_scores(
     rounding: Rounding = "fp32",
     out: Tensor | None = None,
     backend: str | None = None,
+    compress_ratio: Ratio = 1,
 ) -> Tensor:
     """Return the scores that `lightning_indexer` selects from; see it for the arguments.
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops._core.op import Sample, Sampler
+from npu_ops.formats import mxfp4
+from npu_ops.formats.keys import MXFP4
 from npu_ops.layout import LAYOUTS, to_canonical
-from npu_ops.ops.indexer.inputs import DTYPES
+from npu_ops.ops.indexer.inputs import DTYPES, FORMATS
 
 # lightning_indexer_decode's tensors, with lightning_indexer's names for them.
 DECODE_NAMES = {
@@ -38,8 +40,8 @@ def indexer_inputs(
     """Return random keyword arguments for `lightning_indexer` and `lightning_indexer_scores`.
 
     Pages are shuffled, and table entries past a request's length are -1; `page_size=None` gives
-    dense keys. int8 covers its whole range. int8 and fp8 come with scales, and weights have both
-    signs.
+    dense keys. int8 covers its whole range, and uint8 means MXFP4. The 8-bit dtypes come with
+    scales, and weights have both signs.
     """
     layout = checks.as_choice("layout", layout, LAYOUTS)
     if isinstance(query_lens, int):
@@ -49,7 +51,10 @@ def indexer_inputs(
     for name, lens in (("key_lens", key_lens), ("query_lens", query_lens)):
         if min(lens, default=0) < 0:
             checks.refuse(name, "lengths of 0 or more", list(lens))
-    checks.check_dtype("dtype", dtype, DTYPES)
+    checks.check_dtype("dtype", dtype, FORMATS)
+    is_mxfp4 = dtype == MXFP4.storage_dtype
+    if is_mxfp4 and head_dim % mxfp4.GROUP:
+        checks.refuse("head_dim", f"a multiple of {mxfp4.GROUP}, since uint8 means MXFP4", head_dim)
     if page_size is not None and page_size < 1:
         checks.refuse("page_size", "None or a positive integer", page_size)
     random = torch.Generator().manual_seed(seed)
@@ -62,11 +67,16 @@ def indexer_inputs(
         return (len(lens), longest, heads) if layout == "BSND" else (len(lens), heads, longest)
 
     def values(shape: tuple[int, ...]) -> Tensor:
+        if is_mxfp4:
+            return torch.randint(0, 256, (*shape, head_dim // 2), dtype=dtype, **source)
         if dtype == torch.int8:
             return torch.randint(-128, 128, (*shape, head_dim), dtype=dtype, **source)
         return torch.randn(*shape, head_dim, dtype=torch.float32, **source).to(dtype)
 
     def scales(shape: tuple[int, ...]) -> Tensor:
+        if is_mxfp4:
+            exponents = torch.randint(124, 127, (*shape, *MXFP4.scale_axes(head_dim)), **source)
+            return exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
         near_one = torch.rand(shape, dtype=torch.float32, **source) + 0.5
         return (near_one / 64).half() if dtype == torch.int8 else near_one
 
@@ -120,3 +130,21 @@ def scoring_samples(sampler: Sampler) -> Iterator[Sample]:
                 ranges = torch.randint(0, 140, (*shape, 2), generator=sampler.generator)
                 sample["key_ranges"] = ranges[0] if sample["layout"] == "TND" else ranges
             yield sample | {"rounding": rounding, "causal": sampler.pick(True, False)}
+    yield from _compressed_samples(sampler)
+
+
+def _compressed_samples(sampler: Sampler) -> Iterator[Sample]:
+    """V4's shape: one key for every four tokens, and a last group that is unfinished."""
+    for dtype in (MXFP4.storage_dtype, torch.int8):
+        sample = indexer_inputs(
+            sampler.lengths(700, 0, 131, most=150),
+            sampler.lengths(6, 1, 3, most=6),
+            heads=sampler.size(64, most=17),
+            head_dim=sampler.size(128, multiple=mxfp4.GROUP, most=3),
+            dtype=dtype,
+            layout=sampler.pick("TND", *LAYOUTS),
+            page_size=sampler.pick(128, 5, None),
+        )
+        ratio = sampler.pick(4, 3)
+        sample["key_lens"] = sample["key_lens"] * ratio + 2
+        yield sample | {"compress_ratio": ratio, "rounding": "fp32"}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops.formats.keys import TQ_BLOCK
+from npu_ops.formats.keys import MXFP4, TQ_BLOCK
 from npu_ops.layout import Batch, check_indices
 
 
@@ -102,6 +102,44 @@ class WriteCall(NamedTuple):
 
     def check_values(self) -> None:
         check_slots(self.slots, self.cache)
+
+
+class StoredRows(NamedTuple):
+    """Rows of floats, or quantised channels with their scales and perhaps a part in floats."""
+
+    values: Tensor  # [outer, inner, heads, items]
+    scales: Tensor | None  # [outer, inner, heads, groups]
+    rope: Tensor | None  # [outer, inner, heads, channels]
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.values.dtype == MXFP4.storage_dtype
+
+    @property
+    def value_width(self) -> int:
+        return MXFP4.width_of(self.values) if self.is_mxfp4 else self.values.shape[-1]
+
+    @property
+    def width(self) -> int:
+        return self.value_width + (0 if self.rope is None else self.rope.shape[-1])
+
+    @property
+    def needs_powers_of_two(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.float8_e8m0fnu
+
+
+class PackedWriteCall(NamedTuple):
+    cache: StoredRows
+    slots: Tensor  # [tokens]
+    rows: Tensor  # [tokens, heads, width]
+    power_of_two: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.rows.device
+
+    def check_values(self) -> None:
+        check_slots(self.slots, self.cache.values)
 
 
 def _with_heads(tensor: Tensor, leading: int) -> Tensor:

@@ -8,17 +8,16 @@ from torch import Tensor
 from npu_ops._core import checks
 from npu_ops.formats import packed
 
-_ROW_BYTES = {"deepgemm_index": 132} | dict.fromkeys(packed.MLA_OFFSETS, packed.ROW_BYTES)
 _BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
 
 class PackedViews(NamedTuple):
-    """Strided views of one cache. Each starts [pages, page_size, 1].
+    """The parts of a quantised cache, as views or as separate tensors [pages, page_size, 1, ...].
 
     Attributes:
-        values: The codes: 128 channels for an index cache, 512 for MLA.
-        scales: float32: no further axis for an index cache, 4 groups for MLA.
-        rope: 64 channels for MLA; None for an index cache.
+        values: The quantised channels, in int8 or float8_e4m3fn; or in uint8 for MXFP4.
+        scales: One for each equal group of those channels. A single group needs no axis.
+        rope: The row's last channels, which are not quantised; or None.
     """
 
     values: Tensor
@@ -34,10 +33,11 @@ def packed_views(
     Call it once, outside `torch.compile`: it breaks a graph.
 
     Args:
-        cache: Bytes [pages, page_size, 1, 132 or 656]. The codes are int8 if its dtype is, and
-            float8_e4m3fn if it is that or uint8.
-        format: "deepgemm_index" (a page holds all its codes, then all its scales), "flashmla" (a
-            row is codes, scales, rope) or "ascend_mla" (codes, rope, scales).
+        cache: Bytes [pages, page_size, 1, the format's bytes a row]. 8-bit values are int8 if its
+            dtype is, and float8_e4m3fn if it is that or uint8.
+        format: For index keys, "deepgemm_index" (132 bytes a row) or "mxfp4_index" (68). For
+            DeepSeek-V3.2's latents, "flashmla" or "ascend_mla" (656). For DeepSeek-V4's rows,
+            "flashmla_v4" (584) or "ascend_v4" (640).
         rope_dtype: bfloat16 or float16.
 
     Raises:
@@ -48,8 +48,8 @@ def packed_views(
         outside: Any = torch.compiler.disable(packed_views)
         views: PackedViews = outside(cache, format, rope_dtype=rope_dtype)
         return views
-    format = checks.as_choice("format", format, _ROW_BYTES)
-    size = _ROW_BYTES[format]
+    layout = packed.FORMATS[checks.as_choice("format", format, packed.FORMATS)]
+    size = layout.row_bytes
     checks.check_rank(
         "cache", checks.as_tensor("cache", cache), 4, f"[pages, page_size, 1, {size}]"
     )
@@ -59,30 +59,28 @@ def packed_views(
     rows = cache[:, :, 0]
     page_stride, row_stride, byte_stride = rows.stride()
     aligned = rows.storage_offset() % 4 == 0
-    whole_pages = format != "deepgemm_index" or page_size <= 1 or row_stride == size
+    whole_pages = not layout.scales_last or page_size <= 1 or row_stride == size
     if not (
         aligned and whole_pages and byte_stride == 1 and page_stride % 4 == row_stride % 4 == 0
     ):
-        unit = "pages" if format == "deepgemm_index" else "rows"
+        unit = "pages" if layout.scales_last else "rows"
         checks.refuse(
             "cache", f"contiguous {unit} that start on 4 bytes", f"strides {list(cache.stride())}"
         )
 
+    def part(where: range, dtype: torch.dtype) -> Tensor:
+        section, start = rows, where.start
+        if layout.scales_last:
+            page, split = rows.flatten(1), layout.scales.start
+            first, width = (0, split) if start < split else (split, size - split)
+            section = page.narrow(1, first * page_size, width * page_size)
+            section, start = section.view(pages, page_size, width), start - first
+        return section.narrow(-1, start, len(where)).view(dtype)[:, :, None]
+
     code = torch.int8 if cache.dtype == torch.int8 else torch.float8_e4m3fn
-    if format == "deepgemm_index":
-        page, split = rows.flatten(1), 128 * page_size
-        values = _part(page, 0, split, code).unflatten(1, (page_size, 1, 128))
-        return PackedViews(
-            values, _part(page, split, 4 * page_size, torch.float32)[..., None], None
-        )
-    scales, rope = packed.MLA_OFFSETS[format]
-    parts = (
-        (0, packed.LATENT_BYTES, code),
-        (scales, packed.SCALE_BYTES, torch.float32),
-        (rope, packed.ROPE_BYTES, rope_dtype),
+    scales = part(layout.scales, layout.scale_dtype)
+    return PackedViews(
+        part(layout.values, layout.value_dtype or code),
+        scales[..., 0] if scales.shape[-1] == 1 else scales,
+        part(layout.rope, rope_dtype) if layout.rope else None,
     )
-    return PackedViews(*(_part(rows, *part)[:, :, None] for part in parts))
-
-
-def _part(bytes_: Tensor, start: int, size: int, dtype: torch.dtype) -> Tensor:
-    return bytes_.narrow(-1, start, size).view(dtype)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.indexer.topk import BLOCK_SCORES, best_positions
-from npu_ops.formats import fp8
+from npu_ops.formats import fp8, mxfp4
+from npu_ops.formats.keys import MXFP4
 from npu_ops.layout import Rows
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
@@ -41,7 +42,10 @@ def _score_block(
 ) -> Tensor:
     """Score a block of rows against the first `keys` positions of their requests."""
     query, weights = inputs.query[block], fp8.to_float(inputs.weights[block])
-    if inputs.query_scale is not None:
+    in_groups = inputs.format == MXFP4  # its scales apply before the dot product
+    if inputs.query_scale is not None and in_groups:
+        query = mxfp4.decode(query, inputs.query_scale[block])
+    elif inputs.query_scale is not None:
         weights = weights * fp8.to_float(inputs.query_scale[block])
     # Only packed rows can differ in request; the others share one gather of the keys.
     request = request[:, None] if inputs.batch.queries.packed else request[:1, None]
@@ -52,8 +56,11 @@ def _score_block(
     for first in range(0, keys, step):
         positions = torch.arange(first, min(first + step, keys), device=query.device)
         where = inputs.batch.keys.locate(request, positions[None])
-        part = score(query, fp8.take(inputs.key[:, :, 0], *where), weights, inputs.ascend_rounding)
-        if inputs.key_scale is not None:
+        key = fp8.take(inputs.key[:, :, 0], *where)
+        if inputs.key_scale is not None and in_groups:
+            key = mxfp4.decode(key, fp8.take(inputs.key_scale[:, :, 0], *where))
+        part = score(query, key, weights, inputs.ascend_rounding)
+        if inputs.key_scale is not None and not in_groups:
             part *= fp8.to_float(fp8.take(inputs.key_scale[:, :, 0], *where))
         scores[:, first : first + step] = part + 0.0  # -0.0 becomes 0.0
     return scores
@@ -75,7 +82,7 @@ def _blocks(inputs: IndexerInputs, rows: Rows) -> Iterator[tuple[tuple[int, slic
 @kernel(
     *SELECTING_OPS,
     "lightning_indexer_scores",
-    supports=INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores"},
+    supports=INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores", "compress_ratio"},
 )
 def run(call: IndexerCall) -> None:
     inputs, device = call.inputs, call.device

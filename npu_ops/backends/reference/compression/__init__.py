@@ -1,0 +1,1 @@
+"""The reference of DeepSeek-V4's compressor."""
