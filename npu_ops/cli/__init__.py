@@ -67,11 +67,16 @@ def _check_settings() -> None:
         extension.isa_name()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words, program = [*(sys.argv[1:] if argv is None else argv)], list[str]()
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return our own arguments, and the program that follows those of `run`."""
+    words, program = list(argv), list[str]()
     if words[:1] == ["run"]:
         words[1:], program = run.split(words[1:])
-    arguments = _parser().parse_args(words)
+    return _parser().parse_args(words), program
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, program = parse(sys.argv[1:] if argv is None else argv)
     try:
         _check_settings()
         if arguments.command == "run":

@@ -1,7 +1,6 @@
 """Runs the benchmarks and prints their results."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -9,32 +8,15 @@ from typing import NamedTuple
 import torch
 
 from npu_ops import dispatch
+from npu_ops._progress import working
 from npu_ops.bench import SUITES, gpu, modelled, npu
-from npu_ops.bench.results import Figure, Result
+from npu_ops.bench.results import Figure, Result, duration
 from npu_ops.bench.timing import torch_threads
 from npu_ops.cli import info, targets
 from npu_ops.cli.table import print_table
 from npu_ops.errors import BackendUnavailable
 
 BACKENDS = ("cpu", "torch_npu", "pypto", "triton")
-_FORMS = {
-    "speedup": "{:.2f}x",
-    "share_of_limit": "{:.1%}",
-    "bytes_per_key": "{:.1f} B/key",
-    "times_a_copy": "{:.2f}x a copy",
-    "time_ratio": "{:.2f}x the time",
-    "relative_mse": "relative MSE {:.3g}",
-    "mib_over_budget": "{:.1f} MiB over the budget",
-    "extra_mib": "{:.0f} MiB extra",
-    "microseconds": "{:.0f} us",
-    "extra_microseconds": "{:.1f} us more",
-    "extra_seconds": "{:.2f} s more",
-    "tflops": "{:.0f} TFLOPS",
-    "overlap": "{:.1%} of the same keys",
-    "share_of_all_live": "{:.2f} of the baseline, less zero fill",
-    "modelled_cycles": "{:,} modelled cycles",
-}
-_AGAINST_A_LIMIT = ("share_of_limit", "times_a_copy")
 
 
 class _Suite(NamedTuple):
@@ -48,25 +30,18 @@ class _Suite(NamedTuple):
         return self.op if self.backend == "cpu" else f"{self.op} on {self.backend} ({self.where})"
 
 
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
 def _cell(figure: Figure) -> str:
-    text = _FORMS[figure.name].format(figure.value)
     if figure.target is None:
-        return text
+        return figure.text
     target = f"{figure.target:.0%}" if figure.name == "share_of_limit" else f"{figure.target:,}"
-    return f"{text} ({'' if figure.met else 'MISSES '}{target})"
+    return f"{figure.text} ({'' if figure.met else 'MISSES '}{target})"
 
 
 def _row(result: Result) -> tuple[str, ...]:
-    main = ", ".join(_cell(each) for each in result.figures if each.name not in _AGAINST_A_LIMIT)
-    share = ", ".join(_cell(each) for each in result.figures if each.name in _AGAINST_A_LIMIT)
-    baseline = f"{_duration(result.baseline_seconds)} {result.baseline or ''}".strip()
-    return result.work, _duration(result.seconds), baseline, main, share
+    main = ", ".join(_cell(each) for each in result.figures if not each.is_against_a_limit)
+    share = ", ".join(_cell(each) for each in result.figures if each.is_against_a_limit)
+    baseline = f"{duration(result.baseline_seconds)} {result.baseline or ''}".strip()
+    return result.work, duration(result.seconds), baseline, main, share
 
 
 def _as_json(suite: _Suite, result: Result) -> dict[str, object]:
@@ -108,12 +83,13 @@ def run(only_op: str | None, only_backend: str | None, as_json: bool, seconds: f
             dispatch.unusable_reason(backends[0]) or "it has none without a device, or for this op"
         )
         raise BackendUnavailable(f"the {only_backend} back end cannot run a benchmark: {reason}")
-    machine = info.machine()
+    machine = info.machine() | {"seconds": f"{seconds:g}"}
     with torch_threads(1):
-        for suite, found in results.items():
-            for result in suite.run():
-                print(f"measured {suite.title}: {result.work}", file=sys.stderr)
-                found.append(result)
+        for number, (suite, found) in enumerate(results.items(), 1):
+            with working(f"Timing {suite.title}, {number} of {len(results)}") as at_step:
+                for result in suite.run():
+                    found.append(result)
+                    at_step(f"finished {result.work}")
 
     if as_json:
         rows = [_as_json(suite, result) for suite, found in results.items() for result in found]

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from npu_ops._core.op import OPS
 from npu_ops._core.samples import SAMPLES, Sampler
+from npu_ops._progress import working
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.cpu import extension
 from npu_ops.cli import targets
@@ -51,9 +52,11 @@ def run(only: str | None) -> int:
             print(f"The {name} back end is not usable: {reason}")
         elif device := targets.device_for(name, simulate=only is not None):
             for label, forced in _variants(target := Target(name, device)):
-                with forced:
-                    ops = (op for op in OPS if op in backend.kernels)
-                    rows += [(op, label, _outcome(op, target)) for op in ops]
+                ops = [op for op in OPS if op in backend.kernels]
+                with forced, working(f"Checking {label}") as at_step:
+                    for number, op in enumerate(ops, 1):
+                        at_step(f"{op}, {number} of {len(ops)}")
+                        rows.append((op, label, _outcome(op, target)))
         elif simulator := backend.simulator():
             print(f"The {name} back end has no device; `--backend {name}` uses the {simulator}.")
     if rows:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import npu_ops
+from npu_ops._progress import working
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.cli.table import print_table
 from npu_ops.compat.device.operators import OPERATORS, Operator
@@ -31,12 +32,12 @@ def run() -> int:
     torch_npu.npu.config.allow_internal_format = True
     _load_libraries()
     before, _chip.current = _chip.current, chip
+    names, rows = sorted(name for name, x in OPERATORS.items() if chip.name in x.chips), []
     try:
-        rows = [
-            (name, _outcome(name, operator))
-            for name, operator in sorted(OPERATORS.items())
-            if chip.name in operator.chips
-        ]
+        with working("Checking the vendor's operators") as at_step:
+            for number, name in enumerate(names, 1):
+                at_step(f"{name}, {number} of {len(names)}")
+                rows.append((name, _outcome(name, OPERATORS[name])))
     finally:
         _chip.current = before
     virtual = "virtual " if getattr(torch_npu, "IS_VIRTUAL", False) else ""

@@ -31,7 +31,9 @@ def test_every_cpp_kernel_has_a_benchmark():
 
 def test_check_passes_on_every_instruction_set(capsys):
     assert main(["check", "--backend", "cpu"]) == 0
-    assert f"{len(KERNELS) * len(USABLE_ISAS)} ok, 0 failed" in capsys.readouterr().out
+    output, progress = capsys.readouterr()
+    assert f"{len(KERNELS) * len(USABLE_ISAS)} ok, 0 failed" in output
+    assert progress.startswith(f"Checking cpu ({USABLE_ISAS[0]})\n")
 
 
 @pytest.mark.parametrize("op", KERNELS)
@@ -59,7 +61,9 @@ def test_check_fails_when_a_kernel_and_the_reference_differ(monkeypatch, capsys,
 
 def test_bench_filters_by_op_and_prints_json(capsys):
     assert main(["bench", "TopK", "--backend", "CPU", "--json", "--seconds", "0"]) == 0
-    report = json.loads(capsys.readouterr().out)
+    output, progress = capsys.readouterr()
+    assert progress.startswith("Timing topk, 1 of 1\n")
+    report = json.loads(output)
     assert report["machine"]["instruction set"] == USABLE_ISAS[0]
     assert {result["op"] for result in report["results"]} == {"topk"}
     for result in report["results"]:
@@ -74,7 +78,7 @@ def test_bench_table_marks_a_missed_target(monkeypatch, capsys):
     monkeypatch.setitem(SUITES, "topk", lambda seconds: iter(results))
     assert main(["bench", "topk"]) == 0
     table = capsys.readouterr().out
-    for cell in ("2.00 ms", "2.00x (1.7)", "50.0% (MISSES 75%)", "17.0 B/key (MISSES 16)"):
+    for cell in ("2 ms", "2x (1.7)", "50% (MISSES 75%)", "17 bytes a key (MISSES 16)"):
         assert cell in table
 
 

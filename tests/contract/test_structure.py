@@ -32,7 +32,7 @@ LAYERS = [
     ["backends.interface"],
     ["layout", "formats"],
     ["_core", "_torch_import"],
-    ["errors"],
+    ["errors", "_progress"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

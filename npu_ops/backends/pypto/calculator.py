@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from npu_ops._progress import working
 from npu_ops.backends.pypto.runtime import VERSION
 from npu_ops.errors import BackendUnavailable
 
@@ -50,5 +51,6 @@ def _build(target: Path) -> Path:
         *(f"-L{torch_root / 'lib'}", f"-L{libraries}", "-ltorch_cpu", "-lc10", "-lc_sec"),
         f"-o{target}",
     ]
-    subprocess.run(command, check=True, capture_output=True, errors="replace")
+    with working("npu_ops: building PyPTO's interpreter, once."):
+        subprocess.run(command, check=True, capture_output=True, errors="replace")
     return target

@@ -6,13 +6,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from npu_ops._progress import working
 from npu_ops.errors import BackendUnavailable
 
 SOURCES = Path(__file__).with_name("csrc")
@@ -67,14 +67,14 @@ def _compile(flags: list[str], target: Path) -> None:
             f"the virtual NPU is built on first use, and the compiler {compiler[0]!r} was not "
             "found; install one for C++20 (on Debian, `apt-get install g++`) or name one in CXX"
         )
-    print("npu_ops: building the virtual NPU, once. This takes about 20 s.", file=sys.stderr)
     command = [
         *compiler,
         *flags,
         *("-isystem", str(_TORCH / "include"), str(SOURCES / "device.cpp")),
         *(f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(target)),
     ]
-    done = subprocess.run(command, capture_output=True, errors="replace")
+    with working("npu_ops: building the virtual NPU, once. This takes about 20 s."):
+        done = subprocess.run(command, capture_output=True, errors="replace")
     if done.returncode != 0:
         raise BackendUnavailable(
             f"{compiler[0]} could not build the virtual NPU for torch {torch.__version__}; "
