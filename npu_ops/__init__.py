@@ -38,7 +38,7 @@ from npu_ops.ops.quantisation.per_token import (
     per_token_quant_padding,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionScales",
