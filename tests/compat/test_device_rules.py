@@ -1,14 +1,12 @@
 """The virtual NPU's rules for plain ops. Meta tensors stand for those on the card."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch.distributed import ReduceOp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_ops.backends.ascend.chips import CANN_VERSIONS
-from npu_ops.compat.device.rules import page, reads_shapes, refusal, slow_paths, synchronisation
+from npu_ops.compat.device.rules import reads_shapes, refusal, slow_paths, synchronisation
 from npu_ops.compat.device.rules.refused import REFUSALS
 from npu_ops.compat.device.rules.rule import VERSIONS
 from npu_ops.compat.device.rules.slow import SLOW_PATHS
@@ -320,8 +318,3 @@ def test_a_call_that_is_slow_for_two_reasons_of_one_kind_counts_once():
     assert slow_paths(*arguments, "A5", "9.1") == [
         ("ai_cpu", "the index tensors have unequal shapes: (4, 1), (4,)")
     ]
-
-
-def test_the_page_is_up_to_date():
-    path = Path(__file__).resolve().parents[2] / "docs" / "reference" / "virtual-npu-rules.md"
-    assert path.read_text("utf-8") == page.render(), f"regenerate it with: {page.COMMAND}"

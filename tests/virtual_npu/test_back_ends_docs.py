@@ -10,6 +10,7 @@ import npu_ops
 from npu_ops import compat, dispatch, testing
 
 from support.reference_calls import reference_ops_on_npu
+from support.snippets import where_it_runs
 
 pytestmark = pytest.mark.full
 
@@ -18,14 +19,14 @@ PROGRAMS = [
     pytest.param(page.name, program, id=page.name)
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     for program in re.findall(r"^```python\n(import .*?)^```", page.read_text("utf-8"), re.M | re.S)
-    if "compat" not in program and ".npu()" not in program  # those are about emulation
+    # Programs that choose their own device run as they are, in the two files named test_docs.py.
+    if where_it_runs(program) == "cpu" and "compat" not in program and "cuda" not in program
 ]
-assert len(PROGRAMS) >= 12
+assert len(PROGRAMS) >= 9
 # What a page forces onto the reference, or shows though it has no Ascend kernel.
 ON_THE_REFERENCE = {
     "ops.md": {"lightning_indexer_scores"},
     "decoder-info.md": {"build_decoder_info"},
-    "attention.md": {"rotary_inv_freq"},
     "kv-cache.md": {"kv_encode", "kv_attend"},
     "quantisation.md": {"block_dequant"},
 }
