@@ -51,7 +51,7 @@ def step(
     up = module.kv_b_proj.weight.view(module.num_heads, -1, rank)
     absorbed = (query[0, ..., :nope] @ up[:, :nope])[:, 0]
     logits = (absorbed @ latents.T + query_rope[0, :, 0] @ ropes.T) * module.scaling
-    mixed = (logits.softmax(-1) @ latents)[:, None] @ up[:, nope:].mT
+    mixed = up[:, nope:] @ (logits.softmax(-1) @ latents)[:, None].mT
     out: Tensor = module.o_proj(mixed.view(1, 1, -1))
     return out
 

@@ -3,21 +3,20 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
 
-import torch
-
-import npu_ops
 from npu_ops.bench.results import Result
 from npu_ops.bench.timing import Work, time_once
 
+_ABSORBED = "npu_ops.integrations.transformers.absorbed"
 _STAGES = {
-    "projections": [(torch.nn.functional, "linear")],
-    "absorbed projections": [(torch, "bmm")],
-    "prolog and cache writes": [(npu_ops, "indexer_prolog"), (npu_ops, "write_cache")],
-    "indexer": [(npu_ops, "lightning_indexer")],
-    "attention": [(npu_ops, "sparse_attention")],
+    "projections": ["torch.nn.functional.linear"],
+    "absorbed projections": [f"{_ABSORBED}.to_latent", f"{_ABSORBED}.from_latent"],
+    "prolog and cache writes": ["npu_ops.indexer_prolog", "npu_ops.write_cache"],
+    "indexer": ["npu_ops.lightning_indexer"],
+    "attention": ["npu_ops.sparse_attention"],
 }
 _LEAST_STEPS = 3
 
@@ -36,9 +35,8 @@ def _timed_step(step: Work) -> dict[str, float]:
 
     with ExitStack() as stack:
         for stage, functions in _STAGES.items():
-            for owner, name in functions:
-                wrapped = timed(stage, getattr(owner, name))
-                stack.enter_context(mock.patch.object(owner, name, wrapped))
+            for name in functions:
+                stack.enter_context(mock.patch(name, timed(stage, resolve_name(name))))
         whole = time_once(step)
     return times | {"everything else": whole - sum(times.values()), "the whole step": whole}
 

@@ -1,15 +1,16 @@
 import copy
+import itertools
 
 import pytest
 import torch
 import transformers
 
 import npu_ops
-from npu_ops import ParametersInvalid, PrefixStore
+from npu_ops import ParametersInvalid, PrefixStore, dispatch
 from npu_ops.backends.cpu.extension import USABLE_ISAS
 from npu_ops.bench import patched as bench
 from npu_ops.bench import plain_layer
-from npu_ops.integrations.transformers import LatentCache, attention, patch, unpatch
+from npu_ops.integrations.transformers import LatentCache, absorbed, attention, patch, unpatch
 
 from support.models import CONFIGS, PROMPTS, K, assert_same_logits, generate, stock_model
 
@@ -42,7 +43,7 @@ def selections(monkeypatch):
 def test_logits_are_the_stock_models(backend_on_best_isa, family, padding, use_cache):
     mask = torch.ones_like(PROMPTS)
     mask[1, padding] = 0
-    expected, actual = (x(PROMPTS, mask, use_cache=use_cache) for x in pair(family))
+    expected, actual = (x(PROMPTS, attention_mask=mask, use_cache=use_cache) for x in pair(family))
     assert_same_logits(actual.logits[mask > 0], expected.logits[mask > 0])
     assert actual.logits.isfinite().all()
     assert isinstance(actual.cache, LatentCache) == use_cache
@@ -54,9 +55,10 @@ def test_a_prompt_in_pieces_gives_the_same_logits(monkeypatch, selections, famil
     monkeypatch.setattr(attention, "_ITEMS_AT_ONCE", 2 * 5 * 4 * 32)
     mask = torch.ones_like(PROMPTS)
     mask[0, padding] = 0
-    expected, actual = (x(PROMPTS, mask).logits[mask > 0] for x in pair(family))
+    expected, actual = (x(PROMPTS, attention_mask=mask).logits[mask > 0] for x in pair(family))
     assert_same_logits(actual, expected)
-    assert [each.shape[1] for each in selections] == [5, 5, 5, 5, 3] * 3
+    assert [each.shape[1] for each in selections[:5]] == [5, 5, 5, 5, 3]
+    assert max(each.shape[1] for each in selections) < 23
 
 
 @each_family
@@ -75,7 +77,23 @@ def test_generate_gives_the_stock_tokens(family, how):
         "uncached": {"use_cache": False},
     }.get(how, {})
     helper = {"assistant_model": patch(stock_model(family, 1))} if how == "assisted" else {}
-    assert torch.equal(generate(ours, ids, **options, **helper), generate(stock, ids, **options))
+    # Drafts must change no token. They do in the stock model, if its layers share latents.
+    expected = generate(stock, ids, **{} if how == "lookup" else options)
+    assert torch.equal(generate(ours, ids, **options, **helper), expected)
+
+
+@each_family
+def test_steps_after_a_rollback_give_the_stock_logits(family):
+    (stock, ours), mask = pair(family), torch.ones_like(PROMPTS)
+    mask[1, :3] = 0
+    cache = LatentCache(ours, page_size=4)
+    ours(torch.cat([PROMPTS[:, :10], PROMPTS[:, :13]], 1), attention_mask=mask, cache=cache)
+    cache.crop(-13)
+    steps = [
+        ours(PROMPTS[:, start:end], attention_mask=mask[:, :end], cache=cache).logits
+        for start, end in itertools.pairwise([10, 11, 12, 13, 15, 22, 23])
+    ]
+    assert_same_logits(torch.cat(steps, 1), stock(PROMPTS, attention_mask=mask).logits[:, 10:])
 
 
 def test_a_cropped_cache_selects_as_one_pass_does(selections):
@@ -109,14 +127,15 @@ def test_a_shared_layer_uses_the_selection_before_it(selections):
 def test_a_quantised_index_selects_nearly_the_same(selections, family, dtype, least):
     for index_dtype in (None, dtype):
         cache = patch(stock_model(family), index_dtype=index_dtype)(PROMPTS).cache
-    exact, quantised = selections[0][:, K:], selections[3][:, K:]
+    exact, quantised = selections[0][:, K:], selections[len(cache.layers)][:, K:]
     assert (exact[..., None] == quantised[..., None, :]).any(-1).float().mean() >= least
     assert cache.pool.pages("index_key.0").dtype == dtype
 
 
+@each_family
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, "autocast"], ids=str)
-def test_half_precision_is_as_close_to_float32_as_stock_is(dtype):
-    stock, ours = pair()
+def test_half_precision_is_as_close_to_float32_as_stock_is(family, dtype):
+    stock, ours = pair(family)
     exact = stock(PROMPTS[:, :K]).logits
     with torch.autocast("cpu", enabled=dtype == "autocast"):
         logits = [
@@ -125,6 +144,34 @@ def test_half_precision_is_as_close_to_float32_as_stock_is(dtype):
         ]
     errors = [(each - exact).square().mean() for each in logits]
     assert 0 < errors[1] < 3 * errors[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("batch", [(1, 1), (2, 3), (3, 5)], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_each_form_of_the_absorbed_products_rounds_once(dtype, batch, transposed):
+    up, query, mixed = (
+        torch.randn(shape).to(dtype) for shape in [(3, 50, 24), (*batch, 3, 47), (*batch, 3, 24)]
+    )
+    up, query = up.mT.contiguous().mT if transposed else up, query[..., :40]
+    for actual, x, matrices in [
+        (absorbed.to_latent(query, up), query, up[:, :40]),
+        (absorbed.from_latent(mixed, up, 10), mixed, up[:, 40:].mT),
+    ]:
+        expected = torch.einsum("bthm,hmn->bthn", x.double(), matrices.double())
+        torch.testing.assert_close(
+            actual, expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-4
+        )
+
+
+def test_a_decode_step_repeats_the_launches_of_the_one_before(monkeypatch):
+    """Checking and preparing an op's call again would cost more than a short kernel."""
+    model, prepared = patch(stock_model("hy").requires_grad_(), index_dtype=torch.int8), []
+    cache = model(PROMPTS[:, :1], cache=model(PROMPTS).cache).cache
+    real = dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *x: prepared.append(x[0]) or real(*x))
+    model(PROMPTS[:, :1], cache=cache)
+    assert not prepared
 
 
 def test_the_cache_spills_forks_and_is_restored_from_a_store(tmp_path):
@@ -190,7 +237,10 @@ def test_what_cannot_work_is_named():
     wrapped, cut = stock_model(), torch.tensor([0, 5, 23]).int()
     wrapped.model.layers[1].self_attn.forward = print
     for call, message in [
-        (lambda: patch(llama), "deepseek_v32.* glm_moe_dsa.*, got LlamaModel, of type 'llama'"),
+        (
+            lambda: patch(llama),
+            "axk2, deepseek_v32, .* or mistral_large4, got LlamaModel, of type 'llama'",
+        ),
         (lambda: patch(torch.nn.Linear(1, 1)), "a transformers model, got Linear"),
         (lambda: patch(stock, index_dtype=torch.half), "index_dtype: expected"),
         (lambda: patch(wrapped), "another library has wrapped"),

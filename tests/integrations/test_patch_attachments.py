@@ -68,6 +68,20 @@ def test_a_hook_on_any_part(part, when):
     assert_patch_changes_nothing(model, slower=part == "kv_b_proj")
 
 
+@pytest.mark.parametrize(
+    ("family", "layer"), [("axk2", 0), ("hy", 0), ("dots", 0), ("dots", 1), ("mistral", 1)]
+)
+@pytest.mark.parametrize("slower", [False, True])
+def test_hooks_on_every_part_of_another_family(family, layer, slower):
+    model = stock_model(family)
+    for name, module in model.get_decoder().layers[layer].self_attn.named_modules():
+        if name == "indexer":
+            module.register_forward_hook(lambda module, given, out: out[..., :5])
+        elif name and (slower or name != "kv_b_proj"):
+            module.register_forward_hook(lambda module, given, out: by_place(out).flip(-1) / 2)
+    assert_patch_changes_nothing(model, slower)
+
+
 EDITS = {
     "the best half": lambda chosen: chosen[..., :4],
     "repeats": lambda chosen: torch.cat([chosen, chosen[..., :2]], -1),
@@ -185,6 +199,11 @@ def test_a_device_map_that_offloads(tmp_path, family, on_disk):
     model = type(model).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path)
     assert all(each.is_meta for each in model.get_submodule(on_disk).parameters())
     assert_patch_changes_nothing(model)
+
+
+@pytest.mark.parametrize("family", ["hy", "mistral"])
+def test_offloaded_sinks_and_shared_latents(family):
+    assert_patch_changes_nothing(accelerate.cpu_offload(stock_model(family), "cpu"))
 
 
 def offloaded_by_compressed_tensors(model):

@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import torch_npu
@@ -82,6 +83,8 @@ def ops_in(counts):
         ("deepseek", torch.int8, "none"),
         ("deepseek", torch.float8_e4m3fn, "left"),
         ("glm", None, "holes"),
+        ("axk2", torch.int8, "none"),
+        ("hy", torch.int8, "left"),
     ],
     ids=str,
 )
@@ -118,6 +121,23 @@ def test_its_layers_may_be_on_two_cards(chip, tmp_path, assert_same_on_both):
     assert [cache.pool.pages(f"latent.{i}").device.index for i in range(3)] == [0, 1, 1]
 
 
+def test_sliding_layers_give_the_cpus_logits(assert_same_on_both):
+    on_card, on_cpu = (patch(stock_model("dots"), index_dtype=torch.int8) for _ in "ab")
+    with pytest.warns(UserWarning, match="slow reference"):  # the vendor takes one latent width
+        assert_same_on_both(on_card.to("npu"), on_cpu, prompts("holes"))
+
+
+def test_latents_may_be_shared_between_two_cards(assert_same_on_both):
+    split, on_cpu = (patch(stock_model("mistral"), index_dtype=torch.int8) for _ in "ab")
+    leaves = [name for name, module in split.named_modules() if not list(module.children())]
+    places = {name: "npu:0" for name in leaves if "language_model.layers" not in name}
+    places |= {f"model.language_model.layers.{i}": f"npu:{int(i > 1)}" for i in range(5)}
+    accelerate.dispatch_model(split, places)
+    with reference_ops_on_npu() as slow:
+        assert_same_on_both(split, on_cpu, prompts("left"))
+    assert not slow
+
+
 @pytest.mark.parametrize("obstacle", ["a hook", "a missing operator", "a forced back end"])
 def test_the_norms_and_ropes_can_still_run_in_torch(
     obstacle, monkeypatch, recwarn, assert_same_on_both
@@ -142,7 +162,7 @@ def test_the_norms_and_ropes_can_still_run_in_torch(
     assert len(recwarn) == (obstacle == "a missing operator")
 
 
-@pytest.mark.parametrize(("padding", "count"), [("none", 75), ("left", 112)])
+@pytest.mark.parametrize(("padding", "count"), [("none", 73), ("left", 110)])
 @torch.inference_mode()
 def test_a_patched_layers_launches(chip, padding, count):
     """docs/reference/ascend.md compares the first count with vllm-ascend's."""

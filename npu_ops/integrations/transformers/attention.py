@@ -1,53 +1,29 @@
 """A layer's attention on our ops: cache the new latents, and attend to the selected ones."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache as once
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 import npu_ops
 from npu_ops._core import checks
-from npu_ops.integrations.transformers import attachments, indexer, latents
+from npu_ops.integrations.transformers import (
+    absorbed,
+    attachments,
+    expanded,
+    indexer,
+    latents,
+    limits,
+    windows,
+)
 from npu_ops.integrations.transformers.families import Family
 from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPages, Pass
 
 _ITEMS_AT_ONCE = 1 << 24  # a prompt goes through in pieces whose widest tensor is this large
-# transformers' own attention functions, which all compute the softmax that we do.
-_STOCK_ATTENTIONS = "eager", "sdpa", "flash_attention_", "flex_attention", "kernels-community/flash"
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, out: Tensor, *sources: Tensor) -> Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError("npu_ops' attention is for inference: unpatch the model to train it")
-
-
-def check_replaceable(attention: Any) -> None:
-    """Refuse an attention that does something which our forward would leave out."""
-    for module in filter(None, [attention, attention.indexer]):
-        attachments.check_own_forward(module)
-    _check_attention_function(attention)
-
-
-def _check_attention_function(module: Any) -> None:
-    if not (name := module.config._attn_implementation or "eager").startswith(_STOCK_ATTENTIONS):
-        checks.refuse("attn_implementation", "one of transformers' own, which we replace", name)
-
-
-def _check_options(module: Any, options: dict[str, Any]) -> None:
-    _check_attention_function(module)
-    if module.training and module.attention_dropout:
-        checks.refuse("model", "one in eval mode, since it has attention dropout", "training mode")
-    wants_weights = options.get("output_attentions", module.config.output_attentions)
-    if wants_weights and module.config._attn_implementation == "eager":  # no other returns them
-        checks.refuse("output_attentions", "False, since a patched model keeps no weights", True)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -63,7 +39,7 @@ def forward(
     prev_topk_indices: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor | None, ...]:
-    _check_options(module, options)
+    limits.check_options(module, options)
     old_name = options.pop("past_key_values", None)
     cache, layer = old_name if cache is None else cache, module.layer_idx
     if cache is None:
@@ -71,18 +47,31 @@ def forward(
     if not isinstance(cache, LatentCache):
         expected = "None or a LatentCache, since the model is patched"
         checks.refuse("cache", expected, type(cache).__name__)
-    if module.indexer is None and prev_topk_indices is None:
+    if family.shares_top_k and module.indexer is None and prev_topk_indices is None:
         checks.refuse("prev_topk_indices", "a selection, since this layer has no indexer", None)
+    inputs = _Inputs(hidden_states, position_embeddings, position_ids)
 
     def run(shared: Pass, pages: LayerPages) -> tuple[Tensor | None, ...]:
         with torch.no_grad():
             call = _Call(module, family, cache, shared, pages, attention_mask, options)
-            out, selection = call.run(hidden_states, position_embeddings, prev_topk_indices)
-        if torch.is_grad_enabled():
-            out = _NoBackward.apply(out, hidden_states, *module.parameters())  # type: ignore[no-untyped-call]
+            out, selection = call.run(inputs, prev_topk_indices)
+        out = limits.without_backward(out, hidden_states, module)
         return (out, None, selection) if family.shares_top_k else (out, None)
 
     return cache._fill(layer, attention_mask, hidden_states, run)
+
+
+class _Inputs(NamedTuple):
+    """Each tensor is [batch, tokens, ...]."""
+
+    hidden: Tensor
+    rope: tuple[Tensor, Tensor]
+    positions: Tensor | None
+
+    def of(self, tokens: slice) -> "_Inputs":
+        hidden, (cos, sin), positions = self
+        positions = None if positions is None else positions[..., tokens]
+        return _Inputs(hidden[:, tokens], (cos[:, tokens], sin[:, tokens]), positions)
 
 
 class _Call:
@@ -98,111 +87,139 @@ class _Call:
         mask: Tensor | None,
         options: dict[str, Any],
     ) -> None:
+        if family.shares_latents:
+            pages = _share_latents(module, pages, options.pop("shared_kv_states"))
         self.module, self.family, self.shared, self.pages = module, family, shared, pages
         self._cache, self._mask, self._options = cache, mask, options
         self._up = _up_projection(module, pages.latent)
-        self._stock_indexer = module.indexer is None or attachments.is_stock(module.indexer)
+        self._indexer = module.indexer
+        self._stock_indexer = self._indexer is None or attachments.is_stock(self._indexer)
 
-    def run(
-        self, hidden: Tensor, rope: tuple[Tensor, Tensor], given: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        module, scratch, (rows, tokens, _) = self.module, self._cache._scratch, hidden.shape
-        edited = (
-            given is not scratch.own_selection
-            if module.indexer is None
-            else not self._stock_indexer
-        )
-        step = max(1, tokens)
+    def run(self, inputs: _Inputs, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        scratch, (rows, tokens, _) = self._cache._scratch, inputs.hidden.shape
+        if self._indexer is None and self.family.shares_top_k:
+            edited = given is not scratch.own_selection
+        else:
+            edited, given = not self._stock_indexer, None
+        step = tokens if tokens == 1 or edited else self._tokens_at_once(rows, tokens)
+        if step >= tokens:
+            out, selection = self._piece(self.shared, inputs, given, edited)
+        else:
+            parts = [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
+            pieces = [
+                self._piece(
+                    self.shared.of(x), inputs.of(x), None if given is None else given[:, x], edited
+                )
+                for x in parts
+            ]
+            out = torch.cat([each for each, _ in pieces], 1)
+            selections = [each for _, each in pieces if each is not None]
+            selection = torch.cat(selections, 1) if selections else None
+        scratch.own_selection = None if edited or attachments.has_hooks(self.module) else selection
+        return out, selection
+
+    def _tokens_at_once(self, rows: int, tokens: int) -> int:
+        module = self.module
         # Hooks and adapters must see the whole prompt in one call, as they do in the stock model.
-        plain = tokens > 1 and not edited and self._up is not None
-        if plain and all(map(attachments.is_stock, _parts(module))):
-            widest = max(module.num_heads * module.kv_lora_rank, module.config.index_topk)
-            step = max(1, _ITEMS_AT_ONCE // (rows * widest))
-        outs, selections = [], []
-        for start in range(0, tokens, step):
-            part = slice(start, min(start + step, tokens))
-            inputs, (cos, sin) = hidden[:, part], (x[:, part] for x in rope)
-            compressed_query = latents.compressed_query(module, self.pages, inputs)
-            query, query_rope = self._project(part, inputs, compressed_query, cos, sin)
-            if module.indexer is not None:
-                indices = self._select(part, inputs, compressed_query, (cos, sin))
-            elif given is not None:
-                indices = given[:, part, None].to(hidden.device)
-            outs.append(module.o_proj(self._attend(part, query, query_rope, indices, edited)))
-            if self.family.shares_top_k:
-                selections.append(indices[:, :, 0])
-        selection = _joined(selections) if selections else None
-        scratch.own_selection = None if edited or attachments.has_hooks(module) else selection
-        return _joined(outs), selection
+        if self._up is None or not all(map(attachments.is_stock, _parts(module))):
+            return tokens
+        keys = self._window() or module.config.index_topk
+        return max(1, _ITEMS_AT_ONCE // (rows * max(module.num_heads * module.kv_lora_rank, keys)))
 
-    def _project(
-        self, tokens: slice, hidden: Tensor, compressed_query: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _window(self) -> int | None:
+        if self._indexer is not None or not self.family.has_windows:
+            return None
+        window: int = self.module.sliding_window or self.shared.first + self.shared.slots.shape[1]
+        return window
+
+    def _piece(
+        self, part: Pass, inputs: _Inputs, given: Tensor | None, edited: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        module, family = self.module, self.family
+        queries = family.queries(module, inputs.hidden, partial(latents.normalise, self.pages))
+        query, query_rope = self._rotate_and_cache(part, inputs, queries.heads)
+        if given is not None:
+            indices = given[:, :, None].to(query.device)
+        elif (window := self._window()) is not None:
+            indices = windows.select(window, part.first, inputs.hidden, part.padding)
+        else:
+            indices = self._select(part, inputs, queries.compressed)
+        out = self._attend(part, query, query_rope, indices, edited)
+        if queries.gate is not None:
+            out = (out * queries.gate).to(out.dtype)
+        return module.o_proj(out.flatten(2)), indices[:, :, 0] if family.shares_top_k else None
+
+    def _rotate_and_cache(self, part: Pass, inputs: _Inputs, heads: Tensor) -> Sequence[Tensor]:
         """Cache the tokens' latents, and return their queries' two parts."""
-        module, nope = self.module, self.module.qk_nope_head_dim
-        query = module.q_b_proj(compressed_query).unflatten(-1, (-1, module.qk_head_dim))
-        slots = self.shared.slots[:, tokens].flatten()
-        return query[..., :nope], latents.cache_keys_and_rotate_query(
-            module, self.pages, slots, hidden, query[..., nope:], (cos, sin)
-        )
+        module, family, pages = self.module, self.family, self.pages
+        widths = module.qk_nope_head_dim, module.qk_rope_head_dim
+        query, query_rope = heads.split_with_sizes(widths, -1)
+        if not (family.shares_latents and module.is_kv_shared_layer):
+            query_rope = latents.cache_keys_and_rotate_query(
+                module, family, pages, part.slots.flatten(), inputs.hidden, query_rope, inputs.rope
+            )
+        elif module.qk_rope_head_dim:
+            query_rope = latents.rotate(query_rope, inputs.rope)
+        if not family.scales_by_position:
+            return query, query_rope
+        whole = torch.cat([query, query_rope], -1).transpose(1, 2)
+        scaled: Tensor = module.softmax_scaling(whole, inputs.positions, head_dim_first=True)
+        return scaled.transpose(1, 2).split_with_sizes(widths, -1)
 
-    def _select(
-        self, tokens: slice, hidden: Tensor, compressed_query: Tensor, rope: tuple[Tensor, Tensor]
-    ) -> Tensor:
-        module = self.module.indexer
+    def _select(self, part: Pass, inputs: _Inputs, compressed: Tensor | None) -> Tensor:
+        named = {"hidden_states": inputs.hidden, "position_embeddings": inputs.rope}
+        named |= (
+            {"position_ids": inputs.positions} if compressed is None else {"q_resid": compressed}
+        )
         if self._stock_indexer:
             # Any order will do: a CPU saves a sort by rising position, and a device by score.
-            inputs = tokens, hidden, compressed_query, rope, not hidden.is_cpu
-            return indexer.select(module, self.family, self.shared, self.pages, *inputs)
-        indices: Tensor = module(
-            hidden_states=hidden,
-            q_resid=compressed_query,
-            position_embeddings=rope,
-            attention_mask=self._mask,
-            cache=self._cache,
-            **self._options,
+            best_first = not inputs.hidden.is_cpu
+            return indexer.select(self._indexer, self.family, part, self.pages, named, best_first)
+        indices: Tensor = self._indexer(
+            **named, attention_mask=self._mask, cache=self._cache, **self._options
         )
         return indices[:, :, None]
 
     def _attend(
-        self, tokens: slice, query: Tensor, query_rope: Tensor, indices: Tensor, edited: bool
+        self, part: Pass, query: Tensor, query_rope: Tensor, indices: Tensor, edited: bool
     ) -> Tensor:
-        module, keys, up = self.module, self.pages.latent, self._up
+        module, pages, up = self.module, self.pages, self._up
+        sinks = module.sinks.detach() if self.family.has_sinks else None
         if up is None:
-            return self._attend_expanded(torch.cat([query, query_rope], -1), indices)
+            whole = torch.cat([query, query_rope], -1)
+            return expanded.attend(module, part, pages, whole, indices, sinks)
         # The stock model makes a mask of a selection, so an edited one may repeat or look ahead.
         indices = _without_repeats(indices) if edited else indices
-        nope = module.qk_nope_head_dim
-        out = npu_ops.sparse_attention(
-            _by_head(query, up[:, :nope]),
-            keys,
-            keys,
+        if pages.rope is not None and not module.qk_rope_head_dim:
+            query_rope = query.new_zeros(*query.shape[:-1], pages.rope.shape[-1])
+        mixed = npu_ops.sparse_attention(
+            absorbed.to_latent(query, up),
+            pages.latent,
+            pages.latent,
             indices,
             module.scaling,
-            query_rope=query_rope,
-            key_rope=self.pages.rope,
+            query_rope=None if pages.rope is None else query_rope,
+            key_rope=pages.rope,
+            key_lens=part.key_lens,
+            block_table=part.table,
             causal=not edited,
-            **self.shared.paging(tokens),
+            sinks=sinks,
         )
-        return _by_head(out, up[:, nope:].mT).flatten(2)
+        return absorbed.from_latent(mixed, up, module.v_head_dim)
 
-    def _attend_expanded(self, query: Tensor, indices: Tensor) -> Tensor:
-        """Call kv_b_proj on the whole history, and attend under a mask, as the stock model does.
 
-        That also rounds as it does, which quantised activations in the next layer would magnify.
-        """
-        length, table = self.shared.first + query.shape[1], self.shared.table.long()
-        caches = self.pages.latent, self.pages.rope
-        key, value = self.module.expand_kv(
-            *(x[table].flatten(1, 2)[:, None, :length, 0].contiguous() for x in caches)
-        )
-        outs, step = [], max(1, _ITEMS_AT_ONCE // (len(query) * length))
-        for queries, chosen in zip(query.split(step, 1), indices.split(step, 1), strict=True):
-            mask = _as_mask(chosen.transpose(1, 2), length)
-            inputs = queries.transpose(1, 2).to(key.dtype), key, value, mask
-            out = scaled_dot_product_attention(*inputs, scale=self.module.scaling)
-            outs.append(out.where(mask.any(-1, keepdim=True), 0).transpose(1, 2).flatten(2))
-        return _joined(outs)
+def _share_latents(module: Any, pages: LayerPages, stored: Any) -> LayerPages:
+    """Offer this layer's pages to later ones, or take an earlier one's. All use one table.
+
+    They go through the model's own mapping, whose tensors accelerate moves between devices.
+    """
+    kind = "rope" if module.use_rope else "nope"
+    if module.store_full_length_kv:
+        stored[kind] = tuple(x for x in (pages.latent, pages.rope) if x is not None)
+    if not module.is_kv_shared_layer:
+        return pages
+    latent, *rope = stored[kind]
+    return pages._replace(latent=latent, rope=rope[0] if rope else None)
 
 
 def _parts(module: Any) -> list[torch.nn.Module]:
@@ -231,21 +248,6 @@ def _warn_of_expansion(kind: str) -> None:
     )
 
 
-def _as_mask(indices: Tensor, length: int) -> Tensor:
-    mask = indices.new_zeros(*indices.shape[:-1], length + 2, dtype=torch.bool)
-    return mask.scatter_(-1, indices.long().clamp(-1, length) + 1, True)[..., 1:-1].contiguous()
-
-
 def _without_repeats(indices: Tensor) -> Tensor:
     falling = indices.sort(descending=True).values.clamp(min=-1)
     return falling.masked_fill(falling.diff(prepend=falling[..., :1] + 1) == 0, -1)
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[batch, tokens, heads, m] x [heads, m, n] -> [batch, tokens, heads, n]."""
-    product = torch.bmm(x.flatten(0, 1).transpose(0, 1), matrices)
-    return product.transpose(0, 1).view(*x.shape[:3], -1)

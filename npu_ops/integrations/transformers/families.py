@@ -1,13 +1,16 @@
 """The models that `patch` takes, and what it leaves on them."""
 
 import pkgutil
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from npu_ops._core import checks, torch_private
+from npu_ops.integrations.transformers import projections
 from npu_ops.integrations.transformers.releases import check_release
 
 
@@ -16,14 +19,44 @@ class Family(NamedTuple):
 
     interleaved_index_rope: bool = False
     shares_top_k: bool = False  # it takes the layer before's selection, and returns its own
-    # These two are named within this package, and imported when a model needs them.
+    # These three are named within this package, and imported when a model needs them.
     patch_layers: str = "patching:patch_latent_layers"  # called with (decoder, index_dtype)
     cache: str = "latent_cache:LatentCache"  # called with (decoder)
+    decode: str = "forwards:original"  # called with (decoder, its arguments by name)
+    queries: Callable[..., projections.Queries] = projections.low_rank
+    keys: Callable[..., tuple[Tensor, Tensor]] | None = None  # between their norm and their rope
+    index_rope_last: bool = False
+    has_sinks: bool = False
+    has_windows: bool = False  # a layer with no indexer attends to its sliding window, or to all
+    shares_latents: bool = False  # some layers read an earlier layer's, and some have no rope
+    scales_by_position: bool = False  # both queries do, and the indexer's has an input norm
 
 
 _FAMILIES = {
     "deepseek_v32": Family(),
     "glm_moe_dsa": Family(interleaved_index_rope=True, shares_top_k=True),
+    "axk2": Family(queries=projections.axk2),
+    "dots3_note": Family(
+        interleaved_index_rope=True,
+        queries=projections.dots3,
+        keys=projections.dots3_keys,
+        decode="windows:decode",
+        has_windows=True,
+    ),
+    "hy_v4": Family(
+        interleaved_index_rope=True,
+        shares_top_k=True,
+        queries=projections.hy_v4,
+        index_rope_last=True,
+        has_sinks=True,
+    ),
+    "mistral_large4": Family(
+        interleaved_index_rope=True,
+        shares_top_k=True,
+        queries=projections.full_rank,
+        shares_latents=True,
+        scales_by_position=True,
+    ),
 }
 PATCH = "_npu_ops_patch"
 
@@ -44,20 +77,24 @@ def unwrapped(model: object) -> PreTrainedModel:
 
 
 def decoder_of(model: object) -> Any:
-    """Return the stack of layers, without any head."""
+    """Return the stack of layers, without any head or any encoder of images or sound."""
     outer = unwrapped(model)
-    if (kind := outer.config.model_type) not in _FAMILIES:
-        got = f"{type(outer).__name__}, of type {kind!r}"
-        *others, last = sorted(_FAMILIES)
-        checks.refuse("model", f"one of type {', '.join(others)} or {last}", got)
-    decoder = unwrapped(outer.base_model)
+    family_of(outer)
+    base = unwrapped(outer.base_model)
+    decoder = unwrapped(getattr(base, "language_model", base))
+    family_of(decoder)
     if not type(decoder).forward.__module__.startswith("transformers.models."):
         checks.refuse("model", "transformers' own code for it", type(decoder).__module__)
     return decoder
 
 
-def family_of(decoder: PreTrainedModel) -> Family:
-    return _FAMILIES[decoder.config.model_type]
+def family_of(model: PreTrainedModel) -> Family:
+    kind = model.config.model_type
+    if (family := _FAMILIES.get(kind.removesuffix("_text"))) is None:
+        *others, last = sorted(_FAMILIES)
+        got = f"{type(model).__name__}, of type {kind!r}"
+        checks.refuse("model", f"one of type {', '.join(others)} or {last}", got)
+    return family
 
 
 def imported(name: str) -> Any:

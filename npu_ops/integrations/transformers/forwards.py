@@ -69,6 +69,11 @@ def original(module: Module, *arguments: Any, **options: Any) -> Any:
     return ours.replaced(*arguments, **options)
 
 
+def by_name(module: Module, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """Name the arguments that its class's forward was given by position."""
+    return inspect.signature(partial(type(module).forward, None)).bind_partial(*arguments).arguments
+
+
 def is_replaced(module: Module) -> bool:
     return _OURS in vars(module)
 

@@ -15,23 +15,13 @@ from npu_ops.integrations.transformers.latent_cache import LatentCache, LayerPag
 _SCORES_AT_ONCE = 1 << 24
 
 
-def forward(
-    family: Family,
-    indexer: Any,
-    hidden_states: Tensor,
-    q_resid: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Tensor | None,
-    cache: object = None,
-    **options: Any,
-) -> Any:
+def forward(family: Family, indexer: Any, *given: Any, **named: Any) -> Any:
     """Runs when the module itself is called, for its hooks' sake. Best first, as stock is."""
-    inputs = hidden_states, q_resid, position_embeddings
+    inputs = forwards.by_name(indexer, given) | named
+    cache = inputs.get("cache")
     if not isinstance(cache, LatentCache) or cache._scratch.filling is None:
-        return forwards.original(indexer, *inputs, attention_mask, cache=cache, **options)
-    tokens = slice(0, hidden_states.shape[1])
-    shared, pages = cache._scratch.filling
-    return select(indexer, family, shared, pages, tokens, *inputs, True)[:, :, 0]
+        return forwards.original(indexer, *given, **named)
+    return select(indexer, family, *cache._scratch.filling, inputs, True)[:, :, 0]
 
 
 def select(
@@ -39,43 +29,30 @@ def select(
     family: Family,
     shared: Pass,
     pages: LayerPages,
-    tokens: slice,
-    hidden: Tensor,
-    compressed_query: Tensor,
-    rope: tuple[Tensor, Tensor],
+    inputs: dict[str, Any],
     best_first: bool,
 ) -> Tensor:
-    """Return [batch, tokens, 1, k] for some consecutive new tokens, whose inputs are given."""
+    """Return [batch, tokens, 1, k] for a pass's tokens. `inputs` are the module's, by name."""
     if (keys := pages.index_key) is None:
         checks.refuse("cache", "one made for this model", "one with no index keys for a layer")
-    query, query_scale, weights = _prolog(
-        indexer, family, pages, shared.slots[:, tokens], hidden, compressed_query, rope
-    )
-    ranges, holes, k = *shared.padding, indexer.index_topk
-    ranges = None if ranges is None else ranges[:, tokens]
-
-    def arguments(part: slice) -> dict[str, Any]:
-        return {
-            "query": query[:, part],
-            "key": keys,
-            "weights": weights[:, part],
-            "query_scale": None if query_scale is None else query_scale[:, part],
-            "key_scale": pages.index_scale,
-            "key_ranges": None if ranges is None else ranges[:, part],
-            **shared.paging(slice(0, tokens.start + part.stop)),
-        }
-
-    count = hidden.shape[1]
+    query, query_scale, weights = _prolog(indexer, family, pages, shared.slots, inputs)
+    (ranges, holes), k = shared.padding, indexer.index_topk
+    history: dict[str, Any] = {"key": keys, "key_scale": pages.index_scale}
+    history["block_table"] = shared.table
+    own: dict[str, Any] = {"query": query, "query_scale": query_scale, "weights": weights}
+    own["key_ranges"] = ranges
     if ranges is None or holes is None:
         indices: Tensor = npu_ops.lightning_indexer(
-            **arguments(slice(0, count)), top_k=k, sorted=best_first
+            **history, **own, key_lens=shared.key_lens, top_k=k, sorted=best_first
         )
         return indices
 
     parts, holes, step = [], holes[:, None, None], max(1, _SCORES_AT_ONCE // holes.numel())
-    for start in range(0, count, step):
+    for start in range(0, count := query.shape[1], step):
         part = slice(start, min(start + step, count))
-        scores = npu_ops.lightning_indexer_scores(**arguments(part))
+        some = {name: x[:, part] for name, x in own.items() if x is not None}
+        key_lens = shared.of(part).key_lens
+        scores = npu_ops.lightning_indexer_scores(**history, **some, key_lens=key_lens)
         scores = scores[..., : holes.shape[-1]].masked_fill_(holes, -torch.inf)
         indices = npu_ops.topk(scores, k, ranges[:, part, 1:], sorted=best_first)
         in_a_hole = holes.expand_as(scores).gather(-1, indices.long().clamp(min=0))
@@ -83,24 +60,30 @@ def select(
     return torch.cat(parts, 1)
 
 
+def _query(indexer: Any, family: Family, inputs: dict[str, Any]) -> Any:
+    hidden = inputs["hidden_states"]
+    shape = *hidden.shape[:2], indexer.n_heads, -1
+    if not family.scales_by_position:
+        return indexer.wq_b(inputs["q_resid"]).view(shape)
+    query = indexer.wq_b(indexer.q_input_norm(hidden)).view(shape)
+    return indexer.softmax_scaling(query, inputs["position_ids"], head_dim_first=False)
+
+
 def _prolog(
-    indexer: Any,
-    family: Family,
-    pages: LayerPages,
-    slots: Tensor,
-    hidden: Tensor,
-    compressed_query: Tensor,
-    rope: tuple[Tensor, Tensor],
+    indexer: Any, family: Family, pages: LayerPages, slots: Tensor, inputs: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     keys, scales, norm = pages.index_key, pages.index_scale, indexer.k_norm
     assert keys is not None
     fused = (
         type(norm) is torch.nn.LayerNorm and attachments.is_stock(norm) and norm.bias is not None
     )
-    query = indexer.wq_b(compressed_query).unflatten(-1, (indexer.n_heads, -1))
-    key = indexer.wk(hidden) if fused else norm(indexer.wk(hidden))
-    weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
-    cos, sin = (x[..., : x.shape[-1] // 2].expand(len(hidden), -1, -1) for x in rope)
+    hidden, weigh = inputs["hidden_states"], indexer.weights_proj
+    query, key = _query(indexer, family, inputs), indexer.wk(hidden)
+    if not fused:  # some families keep the norm in float32
+        key = norm(key.to(next(norm.parameters(), key).dtype))
+    weights = weigh(hidden.to(weigh.weight.dtype))
+    pairs = indexer.qk_rope_head_dim // 2 if not family.shares_latents or indexer.use_rope else 0
+    cos, sin = (x[..., :pairs].expand(len(hidden), -1, -1) for x in inputs["position_embeddings"])
     prolog = partial(
         npu_ops.indexer_prolog,
         key=key,
@@ -109,11 +92,12 @@ def _prolog(
         key_cache=keys,
         key_scale_cache=scales,
         interleaved=family.interleaved_index_rope,
+        rope_last=family.index_rope_last,
         hadamard=scales is not None and indexer.head_dim.bit_count() == 1,
     )
-    if fused:
-        affine = {"norm_weight": norm.weight, "norm_bias": norm.bias, "eps": norm.eps}
-        return prolog(query, weights=weights, slots=slots, **affine)
+    if fused:  # an op repeats its last launch for plain tensors, but not for Parameters
+        affine = {"norm_weight": norm.weight.detach(), "norm_bias": norm.bias.detach()}
+        return prolog(query, weights=weights, slots=slots, eps=norm.eps, **affine)
 
     # A query takes every step of a key but the norm, so the normalised key goes through as one.
     unused = key.new_zeros(indexer.head_dim)

@@ -15,6 +15,7 @@ from npu_ops.integrations.transformers.padding import Padding, read_mask
 from npu_ops.integrations.transformers.pooled_cache import PooledCache
 
 T = TypeVar("T")
+_VENDOR_ROPE = 64
 
 
 class Pass(NamedTuple):
@@ -22,19 +23,23 @@ class Pass(NamedTuple):
 
     first: int  # the position of its first token
     table: Tensor
+    key_lens: Tensor  # with the new tokens
     slots: Tensor  # [batch, new tokens]
     padding: Padding
 
-    def paging(self, tokens: slice) -> dict[str, Any]:
-        """Return the ops' arguments for a history that ends with these new tokens."""
-        key_lens = self.table.new_full((len(self.table),), self.first + tokens.stop)
-        return {"block_table": self.table, "key_lens": key_lens}
+    def of(self, tokens: slice) -> "Pass":
+        """Return the pass that adds only these of its tokens, after the ones before them."""
+        if tokens.stop - tokens.start == self.slots.shape[1]:
+            return self
+        key_lens = torch.full_like(self.key_lens, self.first + tokens.stop)
+        slots, padding = self.slots[:, tokens], self.padding.of(tokens)
+        return Pass(self.first + tokens.start, self.table, key_lens, slots, padding)
 
 
 class LayerPages(NamedTuple):
-    latent: Tensor
-    rope: Tensor
-    index_key: Tensor | None  # None in a layer that shares another's selection
+    latent: Tensor  # a layer that shares another's has None, until it has looked them up
+    rope: Tensor | None
+    index_key: Tensor | None  # None in a layer with no indexer
     index_scale: Tensor | None
 
 
@@ -69,7 +74,7 @@ class LatentCache(PooledCache):
         decoder, index_dtype = families.patched_decoder(model, type(self))
         attentions = families.attentions_of(decoder)
         devices = [
-            attachments.device_of(attention.kv_a_layernorm, attention, layer, decoder)
+            attachments.device_of(_unquantised_part(attention), attention, layer, decoder)
             for attention, layer in zip(attentions, decoder.layers, strict=False)
         ]
         options = {"page_size": page_size, "memory_budget": memory_budget, "spill_dir": spill_dir}
@@ -92,7 +97,9 @@ class LatentCache(PooledCache):
     ) -> None:
         streams, places = {}, {}
         for layer, (attention, device) in enumerate(zip(attentions, devices, strict=True)):
-            for name, stream in _streams_of(attention, device, index_dtype).items():
+            # A pool needs some stream, which a lone layer that shares everything would not give it.
+            has_latents = attention.kv_a_layernorm is not None or layer == 0
+            for name, stream in _streams_of(attention, device, index_dtype, has_latents).items():
                 streams[f"{name}.{layer}"], places[f"{name}.{layer}"] = stream, device
         pool = PagedCache(streams, **options)
         pool._place(places)
@@ -124,18 +131,16 @@ class LatentCache(PooledCache):
         def write_from(first: int) -> T:
             scratch, streams = self._scratch, self.pool._storage.pages
             own: list[Any] = [streams.get(f"{name}.{layer}") for name in LayerPages._fields]
-            pages = LayerPages(*own)
-            if (device := pages.latent.device) != hidden.device:
-                expected = (
-                    f"one made with the model where it is now: layer {layer} on {hidden.device}"
-                )
-                checks.refuse("cache", expected, f"one with that layer on {device}")
+            pages, device = LayerPages(*own), hidden.device
+            if (place := next((x.device for x in own if x is not None), device)) != device:
+                expected = f"one made with the model where it is now: layer {layer} on {device}"
+                checks.refuse("cache", expected, f"one with that layer on {place}")
             if device not in scratch.passes:
-                table, size = self.pool.block_table(range(rows)).to(device), self.pool.page_size
-                new = torch.arange(first, first + tokens, device=device)
-                slots = table[:, new // size].long() * size + new % size
+                table = self.pool.block_table(range(rows)).to(device)
+                key_lens = table.new_full((rows,), first + tokens)
+                slots = _slots(table, self.pool.page_size, first, tokens)
                 padding = read_mask(None if mask is None else mask.to(device), rows, first, tokens)
-                scratch.passes[device] = Pass(first, table, slots, padding)
+                scratch.passes[device] = Pass(first, table, key_lens, slots, padding)
             try:
                 scratch.filling = scratch.passes[device], pages
                 return write(*scratch.filling)
@@ -145,14 +150,31 @@ class LatentCache(PooledCache):
         return self._steps.fill(layer, rows, tokens, write_from)
 
 
+def _slots(table: Tensor, page_size: int, first: int, tokens: int) -> Tensor:
+    page, row = divmod(first, page_size)
+    rows = torch.arange(row, row + tokens, device=table.device)
+    if row + tokens <= page_size:
+        return torch.add(rows, table[:, page : page + 1], alpha=page_size)
+    return table[:, page + rows // page_size].long() * page_size + rows % page_size
+
+
+def _unquantised_part(attention: Any) -> Any:
+    """Return a module whose weights show the layer's dtype and device."""
+    return (
+        attention.softmax_scaling if attention.kv_a_layernorm is None else attention.kv_a_layernorm
+    )
+
+
 def _streams_of(
-    attention: Any, device: torch.device, index_dtype: torch.dtype | None
+    attention: Any, device: torch.device, index_dtype: torch.dtype | None, has_latents: bool
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    dtype = next(attention.kv_a_layernorm.parameters()).dtype
+    dtype = next(_unquantised_part(attention).parameters()).dtype
     checks.check_dtype("model", dtype, FLOAT_DTYPES)
+    widths = {"latent": attention.kv_lora_rank, "rope": attention.qk_rope_head_dim}
+    if device.type == "npu" and not widths["rope"]:  # the vendor's attention needs one, of zeros
+        widths["rope"] = _VENDOR_ROPE
     streams: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        "latent": ((1, attention.kv_lora_rank), dtype),
-        "rope": ((1, attention.qk_rope_head_dim), dtype),
+        name: ((1, width), dtype) for name, width in widths.items() if width and has_latents
     }
     if attention.indexer is not None:
         streams["index_key"] = (1, attention.indexer.head_dim), index_dtype or dtype

@@ -12,6 +12,10 @@ class Padding(NamedTuple):
     key_ranges: Tensor | None = None  # [batch, new tokens, 2]; None if nothing is padding
     holes: Tensor | None = None  # [batch, all tokens]; only if padding lies between real tokens
 
+    def of(self, tokens: slice) -> "Padding":
+        ranges = self.key_ranges
+        return self if ranges is None else self._replace(key_ranges=ranges[:, tokens])
+
 
 def read_mask(counts: Tensor | None, rows: int, first: int, tokens: int) -> Padding:
     """`counts[b, p]` is the number of real tokens before position p."""
@@ -23,9 +27,9 @@ def read_mask(counts: Tensor | None, rows: int, first: int, tokens: int) -> Padd
     checks.check_tensor(
         "attention_mask", counts, (rows, length + 1), checks.INDEX_DTYPES, counts.device
     )
-    real = counts[:, -1:]
-    if bool((real == length).all()):
+    if counts[:, -1].tolist() == [length] * rows:
         return Padding()
+    real = counts[:, -1:]
     if counts.device.type == "npu":  # every chip searches on its slow AI CPU
         start = (counts == 0).sum(1, keepdim=True) - 1
     else:

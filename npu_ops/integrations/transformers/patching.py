@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from npu_ops._core import checks
 from npu_ops.formats.keys import QUANTISED_DTYPES
-from npu_ops.integrations.transformers import attention, families, forwards, indexer
+from npu_ops.integrations.transformers import attention, families, forwards, indexer, limits
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _FORWARD_ARGUMENTS = (
@@ -22,13 +22,13 @@ _FORWARD_ARGUMENTS = (
 
 
 def patch(model: Model, *, index_dtype: torch.dtype | None = None) -> Model:
-    """Run a DeepSeek-V3.2 or GLM model's attention on npu_ops, with the weights that it has.
+    """Run a model's sparse attention on npu_ops, with the weights that it has.
 
     The model is changed in place, and from then on keeps its state in a `LatentCache`.
 
     Args:
-        model: Of type `deepseek_v32` or `glm_moe_dsa`, or a wrapper around one. Patching it again
-            changes `index_dtype`.
+        model: Of type `deepseek_v32`, `glm_moe_dsa`, `axk2`, `hy_v4`, `dots3_note` or
+            `mistral_large4`, or a wrapper around one. Patching it again changes `index_dtype`.
         index_dtype: torch.int8 or torch.float8_e4m3fn quantises the indexer, which is faster and
             may change tokens. None keeps the model's dtype.
 
@@ -50,7 +50,7 @@ def patch_latent_layers(decoder: Any, index_dtype: torch.dtype | None) -> None:
         checks.check_dtype("index_dtype", index_dtype, QUANTISED_DTYPES)
     family, attentions = families.family_of(decoder), families.attentions_of(decoder)
     for module in attentions:
-        attention.check_replaceable(module)
+        limits.check_replaceable(module)
 
     for module in attentions:
         forwards.replace(module, partial(_attend, family, index_dtype))
@@ -71,11 +71,18 @@ def unpatch(model: Model) -> Model:
 def _attend(
     family: families.Family, index_dtype: torch.dtype | None, module: Any, *given: Any, **named: Any
 ) -> Any:
+    if family.shares_latents and given:  # its arguments come in an order of their own
+        given, named = (), forwards.by_name(module, given) | named
     return attention.forward(module, family, index_dtype, *given, **named)
 
 
 def _decode(decoder: Any, *given: Any, **named: Any) -> Any:
-    return forwards.original(decoder, **_supply_cache(decoder, given, named)[1])
+    return _decode_of(decoder)(decoder, **_supply_cache(decoder, given, named)[1])
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _decode_of(decoder: Any) -> Any:
+    return families.imported(families.family_of(decoder).decode)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
