@@ -11,6 +11,9 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
+# A missing tool should fail now, and not after the build.
+patchelf --version
+"$python" -m auditwheel --version
 echo "Building the wheel. This takes a few minutes." >&2
 "$python" -m build --quiet --outdir built "$root" >/dev/null
 # A bundled libgomp would be a second thread pool, next to torch's.
