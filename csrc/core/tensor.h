@@ -19,7 +19,8 @@ enum class DType {
   kBFloat16,
   kFloat16,
   kFloat32,
-  kFloat64
+  kFloat64,
+  kE8M0  // a power of two
 };
 
 constexpr int item_bytes(DType dtype) {

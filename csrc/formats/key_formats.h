@@ -8,7 +8,17 @@
 namespace npu_ops {
 
 // In the order of kKeyFormats.
-enum class FormatId { kFloat32, kFloat16, kBFloat16, kInt8Affine, kTq3, kTq4, kInt8, kFloat8 };
+enum class FormatId {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8Affine,
+  kTq3,
+  kTq4,
+  kInt8,
+  kFloat8,
+  kMxfp4
+};
 
 struct KeyFormat {
   const char* name;
@@ -28,6 +38,7 @@ static constexpr KeyFormat kKeyFormats[] = {
     {"tq4", DType::kUInt8, 4, 32, DType::kFloat16, 1},
     {"int8", DType::kInt8, 8, 0, DType::kNone, 0},
     {"float8_e4m3fn", DType::kFloat8, 8, 0, DType::kNone, 0},
+    {"mxfp4", DType::kUInt8, 4, 32, DType::kE8M0, 0},
 };
 constexpr int kFormatCount = sizeof kKeyFormats / sizeof *kKeyFormats;
 

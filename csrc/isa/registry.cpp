@@ -79,10 +79,10 @@ const std::vector<Isa>& instruction_sets() {
   return sets;
 }
 
-const Scorer& scorer_for(const Kernels& kernels, FormatId format) {
+const Scorer& scorer_for(const Kernels& kernels, FormatId format, int64_t width) {
   const Scorer& scorer = kernels.scorers[static_cast<int>(format)];
   if (!scorer.score) throw std::invalid_argument("no indexer kernel for this key format");
-  return scorer;
+  return width <= scorer.widest ? scorer : *scorer.wider;
 }
 
 }  // namespace npu_ops

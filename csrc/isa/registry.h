@@ -16,6 +16,6 @@ struct Isa {
 // Fastest first; the last is the portable path.
 const std::vector<Isa>& instruction_sets();
 
-const Scorer& scorer_for(const Kernels& kernels, FormatId format);
+const Scorer& scorer_for(const Kernels& kernels, FormatId format, int64_t width);
 
 }  // namespace npu_ops

@@ -57,6 +57,12 @@ NPU_OPS_INLINE I32 load_bytes(const char* items) {
   return I32{item(0), item(1), item(2), item(3)};
 }
 
+NPU_OPS_INLINE Bytes16 look_up_bytes(Bytes16 table, Bytes16 index) {
+  Bytes16 found{};
+  for (int i = 0; i < 16; ++i) found[i] = table[index[i]];
+  return found;
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
   const U16 a = (U16)first, b = (U16)second;
   return U16{a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]};

@@ -105,10 +105,46 @@ struct Rope {
   bool interleaved;
 };
 
+constexpr int kMxfp4Group = 32;
+
+// Rows of MXFP4 values, and their e8m0 scales.
+struct Mxfp4Rows {
+  const char *values, *scales;
+  int64_t row_stride, byte_stride, scale_row_stride, scale_stride;
+  int64_t count, groups;
+};
+
+struct Mxfp4Kernels {
+  // Whole groups of fp32 values, to half as many bytes and a scale for each group.
+  void (*encode)(const float* values, int64_t groups, char* out, float* scales);
+  // These two put each group's even channels before its odd ones. The first gives each row one
+  // factor, or 0 if int8 cannot hold the row exactly. It returns how many such rows there are.
+  int64_t (*to_int8)(const Mxfp4Rows&, char* out, float* factors);
+  void (*to_float)(const Mxfp4Rows&, float* out);
+};
+
+// The compressor pools up to this many tokens at a time.
+constexpr int kPoolTokens = 8;
+
+// Each row is whole blocks of adjacent channels.
+struct PoolTokens {
+  const char *values[kPoolTokens], *logits[kPoolTokens];
+  const float* biases[kPoolTokens];
+  DType dtype;  // of the values and logits
+  int count;
+  int64_t values_ahead, logits_ahead;  // in bytes, to the rows to prefetch
+};
+
+// A running softmax for each channel.
+struct Pool {
+  float *peaks, *totals, *sums;
+  int64_t width;  // the arrays are padded to whole blocks
+};
+
 struct Kernels {
   Scorer scorers[kFormatCount];  // by FormatId; empty where the indexer does not take the format
 
-  // out[i] = float(source[i * stride]), for any float dtype of 16 bits or more.
+  // out[i] = float(source[i * stride]), for e8m0 or any float dtype of 16 bits or more.
   void (*widen)(const char* source, int64_t stride, DType dtype, int64_t count, float* out);
 
   // Lists, by position, the scores whose rank reaches `floor`, and returns how many. Once k are
@@ -126,6 +162,11 @@ struct Kernels {
   AttentionKernels attention;
   // Turns `count` fp32 rows in place, and then takes their Hadamard transform if asked.
   void (*rotate_index_rows)(const Rope&, bool hadamard, float* rows, int64_t count, int64_t width);
+
+  Mxfp4Kernels mxfp4;
+  void (*add_to_pool)(const Pool&, const PoolTokens&);
+  // Leaves the weighted means in `sums`, after an RMS norm with this padded weight.
+  void (*normalise_pool)(const Pool&, const float* weight, float eps);
 };
 
 // The kernels that an instruction set replaces in the one before it. The rest are left empty.

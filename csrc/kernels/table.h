@@ -1,12 +1,14 @@
-// Builds an ISA's table of kernels. Include the ISA's primitives first; docs/extending.md lists
-// them.
+// Builds an ISA's table of kernels. Include the ISA's primitives first;
+// docs/development/extending.md lists them.
 #pragma once
 
+#include "formats/mxfp4.h"
 #include "kernels/attention/attend_narrow.h"
 #include "kernels/attention/attend_wide.h"
 #include "kernels/attention/stage.h"
 #include "kernels/common/transpose.h"
 #include "kernels/common/widen.h"
+#include "kernels/compression/pool.h"
 #include "kernels/indexer/rope.h"
 #include "kernels/indexer/scorer.h"
 #include "kernels/indexer/select.h"
@@ -31,7 +33,10 @@ constexpr Kernels make_kernels(const Scorer& int8) {
       decode_row,
       {kLanes, kWidestPanelVectors * kLanes, encode_rows, decode_cached_row, rotate, narrow,
        stage<Float32Writer>, attend_narrow, attend_wide<Float32Words>, transpose},
-      rotate_index_rows};
+      rotate_index_rows,
+      {encode_mxfp4, mxfp4_to_int8, mxfp4_to_float},
+      add_to_pool,
+      normalise_pool};
   const auto scorer = [&](FormatId id) -> Scorer& { return kernels.scorers[static_cast<int>(id)]; };
   scorer(FormatId::kInt8) = int8;
   scorer(FormatId::kFloat8) = make_scorer<KeyTile<Float8Format>>();

@@ -1,15 +1,22 @@
 #include "ops/batch.h"
 
 namespace npu_ops {
-namespace {
 
-int64_t checked_length(const Placement& placement, int64_t request, int64_t room) {
-  const int64_t length = placement.lens.given() ? placement.lens.integer(request) : room;
-  if (length < 0 || length > room) throw OutOfRange("a length is out of range");
+int64_t checked_length(const Placement& placement, int64_t request, int64_t most) {
+  const int64_t length = placement.lens.given() ? placement.lens.integer(request) : most;
+  if (length < 0 || length > most) throw OutOfRange("a length is out of range");
   return length;
 }
 
-}  // namespace
+void check_pages(const Tensor& table, int64_t request, const Tensor& pool, int64_t start,
+                 int64_t end, int64_t least_page) {
+  if (start >= end) return;
+  for (int64_t entry = start / pool.shape[1]; entry * pool.shape[1] < end; ++entry) {
+    const int64_t page = table.integer(request, entry);
+    if (page < least_page || page >= pool.shape[0])
+      throw OutOfRange("a page id is outside the cache");
+  }
+}
 
 Batch::Batch(const BatchLayout& layout, const Tensor& query, const Tensor& key)
     : keys_(layout.keys),
@@ -17,20 +24,27 @@ Batch::Batch(const BatchLayout& layout, const Tensor& query, const Tensor& key)
       page_size_(key.shape[1]),
       key_offsets_(layout.requests),
       rows_(query.shape[0] * query.shape[1]) {
-  const int64_t query_room = query.shape[1];
+  const int64_t query_room = query.shape[1], ratio = layout.ratio;
   const int64_t key_room = keys_.table.given() ? keys_.table.shape[1] * page_size_ : key.shape[1];
   int64_t query_offset = 0, key_offset = 0;  // stay 0 unless packed
 
   for (int64_t request = 0; request < layout.requests; ++request) {
     const int64_t queries = checked_length(layout.queries, request, query_room - query_offset);
-    const int64_t keys = checked_length(keys_, request, key_room - key_offset);
-    if (keys_.table.given()) check_pages(request, keys);
+    const int64_t tokens = checked_length(keys_, request, (key_room - key_offset + 1) * ratio - 1);
+    const int64_t keys = tokens / ratio;
+    const auto end_for = [&](int64_t token) {
+      return layout.causal ? (tokens - queries + token + 1) / ratio : keys;
+    };
+    const auto start_for = [&](int64_t end) {
+      return layout.window < 0 ? 0 : std::max<int64_t>(end - layout.window, 0);
+    };
+    if (keys_.table.given()) check_pages(keys_.table, request, key, start_for(end_for(0)), keys);
     key_offsets_[request] = key_offset;
 
     const int64_t outer = layout.queries.packed ? 0 : request;
     for (int64_t token = 0; token < queries; ++token) {
       const int64_t inner = query_offset + token;
-      int64_t start = 0, end = layout.causal ? keys - queries + token + 1 : keys;
+      int64_t end = end_for(token), start = start_for(end);
       if (layout.key_ranges.given()) {
         start = layout.key_ranges.integer(outer, inner, 0);
         const int64_t stop = layout.key_ranges.integer(outer, inner, 1);
@@ -42,13 +56,6 @@ Batch::Batch(const BatchLayout& layout, const Tensor& query, const Tensor& key)
     }
     if (layout.queries.packed) query_offset += queries;
     if (keys_.packed) key_offset += keys;
-  }
-}
-
-void Batch::check_pages(int64_t request, int64_t length) const {
-  for (int64_t entry = 0; entry * page_size_ < length; ++entry) {
-    const int64_t page = keys_.table.integer(request, entry);
-    if (page < 0 || page >= pages_) throw OutOfRange("a page id is outside the cache");
   }
 }
 

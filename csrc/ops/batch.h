@@ -20,8 +20,15 @@ struct BatchLayout {
   int64_t requests;
   Placement queries, keys;
   bool causal;
-  Tensor key_ranges;  // [outer, inner, 2], optional
+  Tensor key_ranges;    // [outer, inner, 2], optional
+  int64_t ratio = 1;    // the tokens that keys.lens counts for each key
+  int64_t window = -1;  // if not negative, a query sees only this many keys, the last ones
 };
+
+// Each throws OutOfRange. The second checks the pages that hold a request's positions [start, end).
+int64_t checked_length(const Placement& placement, int64_t request, int64_t most);
+void check_pages(const Tensor& table, int64_t request, const Tensor& pool, int64_t start,
+                 int64_t end, int64_t least_page = 0);
 
 // A query that sees the keys [start, end) of its request; none if start == end.
 struct Row {
@@ -69,8 +76,6 @@ class Batch {
   }
 
  private:
-  void check_pages(int64_t request, int64_t length) const;
-
   Placement keys_;
   int64_t pages_, page_size_;
   std::vector<int64_t> key_offsets_;

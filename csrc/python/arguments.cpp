@@ -49,15 +49,24 @@ void Arguments::read(std::string_view name, FormatId& field) {
   field = static_cast<FormatId>(index);
 }
 
-void Arguments::read(BatchLayout& field) {
-  read("requests", field.requests);
-  read("query_lens", field.queries.lens);
-  read("packed_queries", field.queries.packed);
-  read("key_lens", field.keys.lens);
-  read("block_table", field.keys.table);
-  read("packed_keys", field.keys.packed);
-  read("causal", field.causal);
-  read("key_ranges", field.key_ranges);
+void Arguments::read(BatchLayout& field, const std::string& prefix) {
+  read(prefix + "requests", field.requests);
+  read(prefix + "query_lens", field.queries.lens);
+  read(prefix + "packed_queries", field.queries.packed);
+  read(prefix + "key_lens", field.keys.lens);
+  read(prefix + "block_table", field.keys.table);
+  read(prefix + "packed_keys", field.keys.packed);
+  read(prefix + "causal", field.causal);
+  read(prefix + "key_ranges", field.key_ranges);
+  read(prefix + "ratio", field.ratio);
+  read(prefix + "window_size", field.window);
+}
+
+void Arguments::read(std::string_view name, StoredRows& field) {
+  const std::string prefix(name);
+  read(prefix + "_values", field.values);
+  read(prefix + "_scales", field.scales);
+  read(prefix + "_rope", field.rope);
 }
 
 std::vector<Arguments::TensorField> Arguments::tensor_fields(const void* call, size_t size) const {

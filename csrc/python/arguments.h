@@ -10,6 +10,7 @@
 
 #include "kernels/interface.h"
 #include "ops/batch.h"
+#include "ops/kv_cache/stored_rows.h"
 
 namespace npu_ops {
 
@@ -33,7 +34,9 @@ class Arguments {
   }
   void read(std::string_view name, FormatId& field);
   // What `batch_arguments` in npu_ops/backends/cpu/extension.py gives.
-  void read(BatchLayout& field);
+  void read(BatchLayout& field, const std::string& prefix = "");
+  // What `rows_arguments` there gives.
+  void read(std::string_view name, StoredRows& field);
   const std::string& text(std::string_view name) { return find<std::string>(name); }
 
   // Where a tensor lies in the struct that begins at `call`, and which address it takes.

@@ -13,6 +13,7 @@ DType dtype_of(nb::dlpack::dtype dtype) {
   if (code == Code::Int && dtype.bits == 64) return DType::kInt64;
   if (code == Code::Float8_E4M3FN) return DType::kFloat8;
   if (code == Code::Float8_E5M2) return DType::kFloat8E5M2;
+  if (code == Code::Float8_E8M0FNU) return DType::kE8M0;
   if (code == Code::Bfloat && dtype.bits == 16) return DType::kBFloat16;
   if (code == Code::Float && dtype.bits == 16) return DType::kFloat16;
   if (code == Code::Float && dtype.bits == 32) return DType::kFloat32;

@@ -77,7 +77,7 @@ class Launch {
 };
 
 int64_t run_at_limit(nb::handle like, int64_t rounds, std::string_view isa) {
-  return scorer_for(kernels_of(isa), format_of(view_of(like).dtype)).run_at_limit(rounds);
+  return scorer_for(kernels_of(isa), format_of(view_of(like).dtype), 1).run_at_limit(rounds);
 }
 
 }  // namespace

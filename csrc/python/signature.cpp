@@ -114,9 +114,10 @@ nb::object inspect(nb::tuple arguments, size_t written, bool on_gpu) {
   for (size_t i = 0; i < extents.size(); ++i) {
     for (size_t earlier = 0; extents[i].first && earlier < i; ++earlier) {
       if (!extents[earlier].overlaps(extents[i])) continue;
-      if (earlier < written) return nb::none();
+      if (earlier < written && i >= written) return nb::none();
       const uintptr_t distance = extents[i].first - extents[earlier].first;
-      if (on_gpu || distance == 0) signature.add_overlap(i, earlier, distance);
+      // The parts of a packed cache lie among each other.
+      if (on_gpu || distance == 0 || i < written) signature.add_overlap(i, earlier, distance);
     }
     addresses.append(extents[i].first);
   }

@@ -228,7 +228,7 @@ def test_python_and_cpp_have_the_same_key_formats():
 
 
 def test_a_key_format_describes_four_bits_and_block_scales():
-    mxfp4 = KeyFormat("mxfp4", torch.uint8, 4, 32, torch.float8_e8m0fnu)
+    mxfp4 = KEY_FORMATS["mxfp4"]
     assert (mxfp4.row_items(128), mxfp4.scale_axes(128)) == (64, (4,))
     assert mxfp4._replace(inline_scales=1).row_items(128) == 68
     flashmla = KeyFormat("flashmla", torch.float8_e4m3fn, 8, 128, torch.float32, inline_scales=1)

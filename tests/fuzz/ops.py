@@ -19,7 +19,7 @@ REALS = [math.nan, math.inf, -math.inf, -0.0, -1.0, 1e-45, 1e-320, 3e38, 1e300]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half]
 DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
 EXACT = ("topk", "quant", "slots", "mask")  # the others may round or break ties in their own way
-WRITTEN = ("out", "cache", "scale_cache", "key_cache", "key_scale_cache")
+WRITTEN = ("out", "cache", "scale_cache", "key_cache", "key_scale_cache", "state")
 
 
 def resized(tensor, axis, size):
@@ -74,7 +74,8 @@ def damaged(value, pick):
     if torch.is_tensor(value):
         return damaged_tensor(value, pick)
     if isinstance(value, tuple):
-        return tuple(damaged(each, pick) if pick.random() < 0.5 else each for each in value)
+        parts = (damaged(each, pick) if pick.random() < 0.5 else each for each in value)
+        return getattr(value, "_make", tuple)(parts)
     if isinstance(value, bool):
         return not value
     if isinstance(value, int | float):

@@ -26,6 +26,11 @@ int main(int argc, char** argv) {
         check_decoder_info(seed);
         check_writers(*isa.kernels, *sets.back().kernels, seed);
         if (seed < kSeeds / 2) check_sparse_attention(*isa.kernels, seed);
+        if (seed < kSeeds / 3) {
+          check_compress(*isa.kernels, seed);
+          check_compressed_attention(*isa.kernels, seed);
+          check_mxfp4_indexer(*isa.kernels, seed);
+        }
         if (seed < kSeeds / 2) check_cache(*isa.kernels, *sets.back().kernels, seed);
       }
     } catch (const std::exception& error) {

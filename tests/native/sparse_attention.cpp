@@ -75,15 +75,15 @@ void check_sparse_attention(const Kernels& kernels, uint32_t seed) {
   const Owned out(floats, {1, queries, heads * group, value_width}, random, Owned::kContiguous);
   const Owned lse(DType::kFloat32, {1, queries, heads * group}, random, Owned::kContiguous);
   const double unit = stored == DType::kInt8 ? 100 : 1;
-  const npu_ops::SparseCall call{{1, {}, {lens, table}, true, {}},
+  const npu_ops::SparseCall call{{{1, {}, {lens, table}, true, {}},
+                                  keys.items,
+                                  ropes.items,
+                                  values.items,
+                                  keys.scales(),
+                                  values.scales(),
+                                  indices},
                                  query,
                                  query_rope,
-                                 keys.items,
-                                 ropes.items,
-                                 values.items,
-                                 keys.scales(),
-                                 values.scales(),
-                                 indices,
                                  {},
                                  static_cast<float>(0.05 / unit),
                                  out,

@@ -42,6 +42,7 @@ void require(bool holds, const char* what) {
 
 double value_at(const char* address, DType dtype) {
   if (dtype == DType::kInt8) return static_cast<int8_t>(*address);
+  if (dtype == DType::kE8M0) return std::ldexp(1, static_cast<uint8_t>(*address) - 127);
   uint64_t code = 0;
   std::memcpy(&code, address, item_bytes(dtype));
   const Format format = bit_layout_of(dtype);
@@ -82,6 +83,10 @@ void Owned::fill_exact(Random& random) {
 }
 
 void Owned::fill_factors(Random& random) {
+  if (dtype == DType::kE8M0) {
+    for (char& byte : bytes_) byte = random.between(random.one_in(20) ? 120 : 126, 127);
+    return;
+  }
   for (size_t byte = 0; byte < bytes_.size(); byte += item_bytes(dtype)) {
     const uint64_t bits = random.bits() * 0x100000001ull;
     set_integer(data + byte, dtype,

@@ -17,18 +17,24 @@ void fill_slots(const Tensor& slots, Random& random) {
 std::vector<char> quantised_write(const Kernels& kernels, uint32_t seed) {
   Random random(seed);
   const int64_t heads = random.between(1, 2), groups = random.between(1, 4);
-  const int64_t width = groups * random.pick({1, 19, 128});
-  const Owned cache(random.pick({DType::kInt8, DType::kFloat8}), {kPages, kPageSize, heads, width},
-                    random);
-  const Owned scales(random.pick({DType::kFloat32, DType::kFloat16}),
-                     {kPages, kPageSize, heads, groups}, random);
-  const Owned rows(random.pick({DType::kFloat32, DType::kBFloat16}), {kTokens, heads, width},
+  const DType stored = random.pick({DType::kInt8, DType::kFloat8, DType::kUInt8});
+  const bool mxfp4 = stored == DType::kUInt8;
+  const int64_t width = groups * (mxfp4 ? 32 : random.pick({1, 19, 128})),
+                rope = random.pick({0, 5});
+  const Owned cache(stored, {kPages, kPageSize, heads, mxfp4 ? width / 2 : width}, random);
+  const Owned ropes(DType::kBFloat16, {kPages, kPageSize, heads, rope}, random);
+  const Owned scales(
+      mxfp4 ? DType::kE8M0 : random.pick({DType::kFloat32, DType::kFloat16, DType::kE8M0}),
+      {kPages, kPageSize, heads, groups}, random);
+  const Owned rows(random.pick({DType::kFloat32, DType::kBFloat16}), {kTokens, heads, width + rope},
                    random);
   const Owned slots(DType::kInt64, {kTokens}, random);
   fill_slots(slots, random);
-  npu_ops::write_quantised_cache(kernels, cache, scales, slots, rows, random.one_in(2));
+  npu_ops::write_packed_cache(kernels, {cache, scales, rope ? Tensor{ropes} : Tensor{}}, slots,
+                              rows, scales.dtype == DType::kE8M0 || random.one_in(2));
   std::vector<char> written = cache.bytes();
-  written.insert(written.end(), scales.bytes().begin(), scales.bytes().end());
+  for (const Owned* part : {&scales, &ropes})
+    written.insert(written.end(), part->bytes().begin(), part->bytes().end());
   return written;
 }
 

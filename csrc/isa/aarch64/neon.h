@@ -44,6 +44,10 @@ NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
   return (F32)vqtbl4q_u8(load<uint8x16x4_t>(table), bytes);
 }
 
+NPU_OPS_INLINE Bytes16 look_up_bytes(Bytes16 table, Bytes16 index) {
+  return (Bytes16)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) { return vuzp1q_u16((U16)first, (U16)second); }
 
 NPU_OPS_INLINE int32_t largest_lane(I32 lanes) { return vmaxvq_s32(lanes); }

@@ -51,6 +51,10 @@ NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
   return _mm256_blendv_ps(low, high, (F32)(index << 28));
 }
 
+NPU_OPS_INLINE Bytes16 look_up_bytes(Bytes16 table, Bytes16 index) {
+  return (Bytes16)_mm_shuffle_epi8((__m128i)table, (__m128i)index);
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
   const __m256i mixed = _mm256_packus_epi32((__m256i)(first & 0xffff), (__m256i)(second & 0xffff));
   return (U16)_mm256_permute4x64_epi64(mixed, 0b11011000);

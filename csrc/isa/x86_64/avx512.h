@@ -48,6 +48,10 @@ NPU_OPS_INLINE F32 look_up(const float* table, U32 index) {
   return _mm512_permutexvar_ps((__m512i)index, load<F32>(table));
 }
 
+NPU_OPS_INLINE Bytes16 look_up_bytes(Bytes16 table, Bytes16 index) {
+  return (Bytes16)_mm_shuffle_epi8((__m128i)table, (__m128i)index);
+}
+
 NPU_OPS_INLINE U16 low_halves(U32 first, U32 second) {
   const __m512i low = _mm512_castsi256_si512(_mm512_cvtepi32_epi16((__m512i)first));
   return (U16)_mm512_inserti64x4(low, _mm512_cvtepi32_epi16((__m512i)second), 1);

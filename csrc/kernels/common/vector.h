@@ -28,6 +28,7 @@ typedef int16_t I16 __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t U16 __attribute__((vector_size(kVectorBytes)));
 typedef int8_t I8 __attribute__((vector_size(kVectorBytes)));
 typedef uint8_t U8 __attribute__((vector_size(kVectorBytes)));
+typedef uint8_t Bytes16 __attribute__((vector_size(16)));
 
 template <class T>
 NPU_OPS_INLINE T load(const void* address) {

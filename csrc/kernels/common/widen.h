@@ -6,6 +6,12 @@
 namespace npu_ops {
 namespace {
 
+NPU_OPS_INLINE float from_e8m0(uint8_t exponent) {
+  // The least is subnormal, and the greatest is NaN.
+  const uint32_t bits = exponent << 23 | (exponent == 0 || exponent == 255) << 22;
+  return load<float>(&bits);
+}
+
 // `convert` reads kLanes adjacent items.
 template <int ItemBytes, class Convert>
 NPU_OPS_INLINE void widen_with(const char* source, int64_t stride, int64_t count, float* out,
@@ -40,6 +46,9 @@ void widen(const char* source, int64_t stride, DType dtype, int64_t count, float
     case DType::kBFloat16:
       return widen_with<2>(source, stride, count, out,
                            [](const char* items) { return (F32)(load_shorts(items) << 16); });
+    case DType::kE8M0:
+      for (int64_t i = 0; i < count; ++i) out[i] = from_e8m0(source[i * stride]);
+      return;
     case DType::kFloat64:
       return widen_with<8>(source, stride, count, out, [](const char* items) {
         Wide values;

@@ -49,7 +49,7 @@ class QueryBlock {
   void read(Stage& stage, const std::function<void(int64_t, Partial&)>& take);
 
  private:
-  // How the panels multiply. docs/architecture.md describes each.
+  // How the panels multiply. docs/development/cpu-kernels.md describes each.
   enum class Kind { kNarrow, kWide, kPairs, kMatrices, kCodes };
 
   Kind choose_kind() const;

@@ -1,58 +1,70 @@
 #include "ops/attention/selected_rows.h"
 
 namespace npu_ops {
+namespace {
 
-SelectedRows::SelectedRows(const Kernels& kernels, const Tensor& values, const Tensor& scales)
+bool has_adjacent_channels(const Tensor* rows) {
+  return rows->stride[3] == item_bytes(rows->dtype);
+}
+
+}  // namespace
+
+SelectedRows::SelectedRows(const Kernels& kernels, PerSource values, PerSource scales)
     : kernels_(kernels),
       values_(values),
       scales_(scales),
-      group_width_(values.shape[3] / (scales.given() ? scales.shape[3] : 1)),
-      in_place_(values.stride[3] == item_bytes(values.dtype) &&
-                (group_width_ == values.shape[3] || group_width_ % kBlockChannels == 0)),
-      format_{in_place_ ? format_of(values.dtype) : FormatId::kFloat32, values.shape[3]} {}
+      groups_(scales.first->shape[3]),
+      group_width_(values.first->shape[3] / greater(groups_, 1)),
+      in_place_(has_adjacent_channels(values.first) && has_adjacent_channels(values.second) &&
+                (groups_ <= 1 || group_width_ % kBlockChannels == 0)),
+      format_{in_place_ ? format_of(values.first->dtype) : FormatId::kFloat32,
+              values.first->shape[3]} {}
 
-TileRows SelectedRows::tile(const Batch::Slot* slots, int64_t head) {
-  for (int i = 0; i < 2 * kTileKeys; ++i)
-    starts_[i] = values_.at(slots[i].outer, slots[i].inner, head);
+TileRows SelectedRows::tile(const Selected* slots, int64_t head) {
+  for (int i = 0; i < 2 * kTileKeys; ++i) starts_[i] = values_.at(slots[i], head);
   if (!in_place_) {
     copy_as_floats(slots, head);
     return {format_, starts_, 0, starts_};
   }
-  if (!scales_.given()) return {format_, starts_, 0, starts_ + kTileKeys};
+  if (groups_ == 0) return {format_, starts_, 0, starts_ + kTileKeys};
   gather_scales(slots, head);
   return {format_, starts_, 0, starts_ + kTileKeys, floats_.reserve(0), upcoming_scales_};
 }
 
-void SelectedRows::gather_scales(const Batch::Slot* slots, int64_t head) {
-  const int64_t groups = scales_.shape[3], blocks = ceil_div(group_width_, kBlockChannels);
-  float* next = floats_.reserve(kTileKeys * groups * blocks);
-  float* const widened = group_scales_.reserve(groups);
-  const bool is_plain = scales_.dtype == DType::kFloat32 && scales_.stride[3] == sizeof(float);
+const float* SelectedRows::scales_of(const Selected& row, int64_t head) {
+  const Tensor& scales = scales_.of(row);
+  const char* const stored = scales_.at(row, head);
+  if (scales.dtype == DType::kFloat32 && has_adjacent_channels(&scales))
+    return reinterpret_cast<const float*>(stored);
+  float* const widened = group_scales_.reserve(groups_);
+  kernels_.widen(stored, scales.stride[3], scales.dtype, groups_, widened);
+  return widened;
+}
+
+void SelectedRows::gather_scales(const Selected* slots, int64_t head) {
+  const int64_t blocks = ceil_div(group_width_, kBlockChannels);
+  float* next = floats_.reserve(kTileKeys * groups_ * blocks);
   for (int i = 0; i < kTileKeys; ++i) {
-    upcoming_scales_[i] = scales_.at(slots[kTileKeys + i].outer, slots[kTileKeys + i].inner, head);
-    const char* const stored = scales_.at(slots[i].outer, slots[i].inner, head);
-    if (!is_plain) kernels_.widen(stored, scales_.stride[3], scales_.dtype, groups, widened);
-    const float* const scales = is_plain ? reinterpret_cast<const float*>(stored) : widened;
-    for (int64_t group = 0; group < groups; ++group)
+    upcoming_scales_[i] = scales_.at(slots[kTileKeys + i], head);
+    const float* const scales = scales_of(slots[i], head);
+    for (int64_t group = 0; group < groups_; ++group)
       next = std::fill_n(next, blocks, scales[group]);
   }
 }
 
-void SelectedRows::copy_as_floats(const Batch::Slot* slots, int64_t head) {
-  const int64_t width = format_.width, stride = values_.stride[3];
+void SelectedRows::copy_as_floats(const Selected* slots, int64_t head) {
+  const int64_t width = format_.width;
   float* row = floats_.reserve(kTileKeys * width);
   for (int i = 0; i < kTileKeys; ++i, row += width) {
-    if (scales_.given()) {
+    const Tensor& values = values_.of(slots[i]);
+    if (groups_ > 0) {
       char* const codes = codes_.reserve(width);
       for (int64_t channel = 0; channel < width; ++channel)
-        codes[channel] = starts_[i][channel * stride];
-      float* const scales = group_scales_.reserve(scales_.shape[3]);
-      kernels_.widen(scales_.at(slots[i].outer, slots[i].inner, head), scales_.stride[3],
-                     scales_.dtype, scales_.shape[3], scales);
-      kernels_.decode_row({codes, values_.dtype, width, group_width_, scales}, DType::kFloat32,
-                          reinterpret_cast<char*>(row));
+        codes[channel] = starts_[i][channel * values.stride[3]];
+      kernels_.decode_row({codes, values.dtype, width, group_width_, scales_of(slots[i], head)},
+                          DType::kFloat32, reinterpret_cast<char*>(row));
     } else {
-      kernels_.widen(starts_[i], stride, values_.dtype, width, row);
+      kernels_.widen(starts_[i], values.stride[3], values.dtype, width, row);
     }
     starts_[i] = reinterpret_cast<const char*>(row);
   }

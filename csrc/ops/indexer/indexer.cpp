@@ -26,8 +26,7 @@ Wave next_wave(const std::vector<Row>& rows, int64_t first, int threads) {
   for (int64_t grouped = 0; wave.last < static_cast<int64_t>(rows.size()); ++grouped) {
     const Row& row = rows[wave.last];
     if (grouped > 0 && row.request != rows[wave.last - 1].request) grouped = 0;
-    if (grouped % RowScorer::kGroupRows == 0 && wave.scores >= kWaveScoresPerThread * threads)
-      break;
+    if (grouped % kGroupRows == 0 && wave.scores >= kWaveScoresPerThread * threads) break;
     wave.scores += row.count();
     ++wave.last;
   }

@@ -12,7 +12,7 @@ struct IndexerCall {
   Tensor key;                   // [outer, inner, 1, width]
   Tensor key_scale;             // [outer, inner, 1], optional
   bool ascend_rounding;
-  FormatId format;  // of the query and the key
+  FormatId format;  // of the query and the key; MXFP4's scales have a last axis of groups
 };
 
 // Shapes and dtypes are the caller's to check; bad values throw OutOfRange before any write.

@@ -12,16 +12,13 @@ constexpr int64_t kTasksPerThread = 8;
 // Below this many multiply-adds, waking threads costs more than it saves.
 constexpr double kLeastSharedWork = 3e6;
 
-const Scorer& for_width(const Scorer& scorer, int64_t width) {
-  return width <= scorer.widest ? scorer : *scorer.wider;
-}
-
 }  // namespace
 
 RowScorer::RowScorer(const Kernels& kernels, const IndexerCall& call, const Batch& batch,
                      int threads)
     : kernels_(kernels),
-      scorer_(for_width(scorer_for(kernels, call.format), call.key.shape[3])),
+      scorer_(scorer_for(kernels, call.format == FormatId::kMxfp4 ? FormatId::kInt8 : call.format,
+                         call.key.shape[3])),
       call_(call),
       batch_(batch),
       shape_{call.query.shape[2], call.query.shape[3], call.ascend_rounding},
@@ -134,16 +131,13 @@ KeySpan RowScorer::look_up_keys(const Task& task, Worker& worker) const {
 }
 
 void RowScorer::run(const Task& task, float* const* destinations, Worker& worker) const {
-  const char* const queries = pack_queries(task, worker);
-  RowInSpan rows[kGroupRows];
-  int seeing = 0;
-  for (int i = 0; i < task.rows; ++i) {
-    const Row& row = batch_.rows()[task.first_row + i];
-    const int64_t start = std::max(row.start, task.start), end = std::min(row.end, task.end);
-    if (start >= end) continue;
-    rows[seeing++] = {queries + i * query_bytes_, start - task.start, end - task.start,
-                      destinations[i] + (start - row.start)};
+  if (call_.format == FormatId::kMxfp4) {
+    if (!worker.mxfp4) worker.mxfp4 = std::make_unique<Mxfp4Scorer>(kernels_, call_, batch_);
+    return worker.mxfp4->run(task, destinations);
   }
+  RowInSpan rows[kGroupRows];
+  const int seeing =
+      task.list_rows(batch_, pack_queries(task, worker), query_bytes_, destinations, rows);
   scorer_.score(shape_, look_up_keys(task, worker), rows, seeing,
                 worker.tile.reserve(scorer_.tile_bytes(shape_)));
 }

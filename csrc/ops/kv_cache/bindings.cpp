@@ -45,22 +45,22 @@ void run_slots(const Kernels&, const SlotsLaunch& call, int threads) {
 }
 
 struct WriteLaunch {
-  Tensor cache, scale_cache, slots, rows;
+  StoredRows cache;
+  Tensor slots, rows;
   bool power_of_two;
 };
 
 void read_write(Arguments& args, WriteLaunch& call) {
   args.read("cache", call.cache);
-  args.read("scale_cache", call.scale_cache);
   args.read("slots", call.slots);
   args.read("rows", call.rows);
   args.read("power_of_two", call.power_of_two);
 }
 
 void run_write(const Kernels& kernels, const WriteLaunch& call, int) {
-  if (!call.scale_cache.given()) return write_cache(call.cache, call.slots, call.rows);
-  write_quantised_cache(kernels, call.cache, call.scale_cache, call.slots, call.rows,
-                        call.power_of_two);
+  const Tensor& values = call.cache.values;
+  if (call.rows.dtype == values.dtype) return write_cache(values, call.slots, call.rows);
+  write_packed_cache(kernels, call.cache, call.slots, call.rows, call.power_of_two);
 }
 
 const Binding kBindings[] = {

@@ -10,6 +10,12 @@ namespace {
 
 constexpr float kLeastPeak = 1e-4f;
 
+uint8_t exponent_of(float power_of_two) {
+  uint32_t bits;
+  std::memcpy(&bits, &power_of_two, sizeof bits);
+  return bits >> 23;
+}
+
 // From one token's [heads][width] with these strides.
 void copy_to_slot(const char* source, int64_t head_stride, int64_t item_stride, const Tensor& cache,
                   int64_t slot) {
@@ -61,6 +67,10 @@ const float* RowConverter::convert(const float* rows, int64_t count, char* out,
   const int64_t each = padded_width(count * groups_);
   float* const first = per_block_.reserve(5 * each);
   std::fill_n(first, 2 * each, 0.0f);
+  if (dtype_ == DType::kUInt8) {
+    kernels_.mxfp4.encode(rows, count * groups_, out, first);
+    return first;
+  }
   const BlockArrays blocks{first, first + each, first + 2 * each, first + 3 * each,
                            first + 4 * each};
   const char* const values = reinterpret_cast<const char*>(rows);
@@ -79,8 +89,24 @@ void RowConverter::write(const float* rows, const Tensor& cache, const Tensor& s
   const float* const scales = convert(rows, heads, converted, converted);
   copy_to_slot(converted, cache, slot);
   if (!scales) return;
-  kernels_.attention.narrow(scales, heads * groups_, scale_cache.dtype, converted);
+  if (scale_cache.dtype == DType::kE8M0) {
+    std::transform(scales, scales + heads * groups_, converted, exponent_of);
+  } else {
+    kernels_.attention.narrow(scales, heads * groups_, scale_cache.dtype, converted);
+  }
   copy_to_slot(converted, scale_cache, slot);
+}
+
+PackedWriter::PackedWriter(const Kernels& kernels, const StoredRows& cache, bool power_of_two)
+    : cache_(cache),
+      values_(kernels, cache.values.dtype, cache.value_width(), cache.scales.shape[3],
+              power_of_two),
+      rope_(kernels, cache.rope.dtype, cache.rope.shape[3], 0, false) {}
+
+void PackedWriter::write(const float* row, int64_t slot) {
+  values_.write(row, cache_.values, cache_.scales, slot);
+  if (cache_.rope.given())
+    rope_.write(row + cache_.values.shape[2] * cache_.value_width(), cache_.rope, {}, slot);
 }
 
 void write_cache(const Tensor& cache, const Tensor& slots, const Tensor& rows) {
@@ -91,21 +117,25 @@ void write_cache(const Tensor& cache, const Tensor& slots, const Tensor& rows) {
   }
 }
 
-void write_quantised_cache(const Kernels& kernels, const Tensor& cache, const Tensor& scale_cache,
-                           const Tensor& slots, const Tensor& rows, bool power_of_two) {
-  const std::vector<int64_t> targets = checked_slots(slots, cache);
-  const int64_t heads = cache.shape[2], width = cache.shape[3];
+void write_packed_cache(const Kernels& kernels, const StoredRows& cache, const Tensor& slots,
+                        const Tensor& rows, bool power_of_two) {
+  const std::vector<int64_t> targets = checked_slots(slots, cache.values);
+  const int64_t heads = rows.shape[1], stride = rows.stride[2];
+  const int64_t split = cache.value_width(), rope = cache.rope.shape[3];
   // One task, so that a slot named twice gets one row whole.
   parallel_for(1, 1, [&](int64_t, int) {
-    RowConverter converter(kernels, cache.dtype, width, scale_cache.shape[3], power_of_two);
-    std::vector<float> values(heads * width + kBlockChannels);
+    PackedWriter writer(kernels, cache, power_of_two);
+    std::vector<float> row(heads * cache.width() + kBlockChannels);
     for (size_t token = 0; token < targets.size(); ++token) {
       if (targets[token] < 0) continue;
       for (int64_t head = 0; head < heads; ++head) {
-        kernels.widen(rows.at(token, head), rows.stride[2], rows.dtype, width,
-                      &values[head * width]);
+        const char* const source = rows.at(token, head);
+        kernels.widen(source, stride, rows.dtype, split, &row[head * split]);
+        if (rope == 0) continue;
+        kernels.widen(source + split * stride, stride, rows.dtype, rope,
+                      &row[heads * split + head * rope]);
       }
-      converter.write(values.data(), cache, scale_cache, targets[token]);
+      writer.write(row.data(), targets[token]);
     }
   });
 }

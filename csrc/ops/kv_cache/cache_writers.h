@@ -6,13 +6,14 @@
 
 #include "core/scratch.h"
 #include "kernels/interface.h"
+#include "ops/kv_cache/stored_rows.h"
 
 namespace npu_ops {
 
 // A copy, so that what was checked is what is used.
 std::vector<int64_t> checked_slots(const Tensor& slots, const Tensor& cache);
 
-// Turns fp32 rows into a cache's dtype: codes by DeepSeek's rule, or floats.
+// Turns fp32 rows into a cache's dtype: 8-bit or MXFP4 codes by DeepSeek's rules, or floats.
 class RowConverter {
  public:
   RowConverter(const Kernels& kernels, DType dtype, int64_t width, int64_t groups,
@@ -34,9 +35,22 @@ class RowConverter {
   Scratch<char> converted_;
 };
 
+// Writes all parts of a row.
+class PackedWriter {
+ public:
+  PackedWriter(const Kernels& kernels, const StoredRows& cache, bool power_of_two);
+
+  // `row` holds every head's values, then every head's rope part, and then a block of slack.
+  void write(const float* row, int64_t slot);
+
+ private:
+  const StoredRows& cache_;
+  RowConverter values_, rope_;
+};
+
 // `rows` is [tokens, heads, width].
 void write_cache(const Tensor& cache, const Tensor& slots, const Tensor& rows);
-void write_quantised_cache(const Kernels& kernels, const Tensor& cache, const Tensor& scale_cache,
-                           const Tensor& slots, const Tensor& rows, bool power_of_two);
+void write_packed_cache(const Kernels& kernels, const StoredRows& cache, const Tensor& slots,
+                        const Tensor& rows, bool power_of_two);
 
 }  // namespace npu_ops

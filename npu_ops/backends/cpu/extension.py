@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from npu_ops._core import checks, settings
 from npu_ops.backends.interface import Call
@@ -56,8 +57,8 @@ def forced_isa(name: str) -> Iterator[None]:
             os.environ[ISA_VARIABLE] = before
 
 
-def batch_arguments(batch: Batch) -> dict[str, Any]:
-    return {
+def batch_arguments(batch: Batch, prefix: str = "") -> dict[str, Any]:
+    arguments = {
         "requests": batch.requests,
         "query_lens": batch.queries.lens,
         "packed_queries": batch.queries.packed,
@@ -66,7 +67,15 @@ def batch_arguments(batch: Batch) -> dict[str, Any]:
         "packed_keys": batch.keys.packed,
         "causal": batch.causal,
         "key_ranges": batch.key_ranges,
+        "ratio": batch.keys.ratio,
+        "window_size": -1 if batch.window is None else batch.window,
     }
+    return {prefix + name: value for name, value in arguments.items()} if prefix else arguments
+
+
+def rows_arguments(name: str, rows: tuple[Tensor | None, ...]) -> dict[str, Any]:
+    """Return the three parts of stored rows."""
+    return dict(zip((f"{name}_values", f"{name}_scales", f"{name}_rope"), rows, strict=True))
 
 
 def fields(call: Any, names: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import torch
 
 from npu_ops.backends.cpu.extension import batch_arguments, fields, launch
 from npu_ops.backends.interface import kernel, upcast_fp8
+from npu_ops.formats.keys import MXFP4
 from npu_ops.ops.indexer import calls
 from npu_ops.ops.indexer.calls import IndexerCall, PrologCall, TopkCall
 
@@ -11,17 +12,20 @@ from npu_ops.ops.indexer.calls import IndexerCall, PrologCall, TopkCall
 @kernel(
     *calls.SELECTING_OPS,
     "lightning_indexer_scores",
-    supports=calls.INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores"},
+    supports=calls.INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores", "compress_ratio"},
 )
 def indexer(call: IndexerCall) -> object:
     inputs = call.inputs
-    factors = fields(inputs, "weights query_scale key_scale")
+    scales = fields(inputs, "query_scale key_scale")
+    if inputs.format != MXFP4:
+        scales = {name: upcast_fp8(each) for name, each in scales.items()}
     return launch(
         "indexer",
         call,
         **batch_arguments(inputs.batch),
         **fields(inputs, "query key ascend_rounding"),
-        **{name: upcast_fp8(each) for name, each in factors.items()},
+        **scales,
+        weights=upcast_fp8(inputs.weights),
         **fields(call, "indices scores sorted"),
         format=inputs.format.name,
         columns=inputs.batch.keys.capacity if call.indices is None else call.indices.shape[-1],

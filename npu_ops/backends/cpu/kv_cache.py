@@ -1,9 +1,9 @@
 """Launches the C++ kernels that find, encode and write a cache's rows."""
 
-from npu_ops.backends.cpu.extension import batch_arguments, fields, launch
+from npu_ops.backends.cpu.extension import batch_arguments, fields, launch, rows_arguments
 from npu_ops.backends.interface import kernel
 from npu_ops.formats import keys
-from npu_ops.ops.kv_cache.calls import DecodeCall, EncodeCall, SlotsCall, WriteCall
+from npu_ops.ops.kv_cache.calls import DecodeCall, EncodeCall, PackedWriteCall, SlotsCall, WriteCall
 
 
 @kernel("kv_encode")
@@ -31,4 +31,12 @@ def to_slots(call: SlotsCall) -> object:
     unsupported_reason=WriteCall.unsupported_rank,
 )
 def write(call: WriteCall) -> object:
-    return launch("write_cache", call, **call.with_heads()._asdict())
+    rows = call.with_heads()
+    cache = rows_arguments("cache", (rows.cache, rows.scale_cache, None))
+    return launch("write_cache", call, **cache, **fields(rows, "slots rows power_of_two"))
+
+
+@kernel("write_packed_cache", supports={"use_ue8m0"})
+def write_packed(call: PackedWriteCall) -> object:
+    cache = rows_arguments("cache", call.cache)
+    return launch("write_cache", call, **cache, **fields(call, "slots rows power_of_two"))

@@ -1,21 +1,15 @@
 """Bad arguments to sparse attention, the cache writers and the prolog."""
 
-import re
-
 import pytest
 import torch
 
 import npu_ops
-from npu_ops import ParametersInvalid
 
+from support.errors import refused
 from support.inputs.attention import random_request, stored
 from support.inputs.indexer import prolog_inputs
 
 ones = torch.ones
-
-
-def refused(message):
-    return pytest.raises(ParametersInvalid, match=".*".join(map(re.escape, message.split("..."))))
 
 
 def positions(*last_row):
