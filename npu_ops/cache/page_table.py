@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from heapq import heappop, heappush
+from itertools import takewhile
 
 from npu_ops.cache.undo import UndoLog, assign
 
@@ -16,15 +17,22 @@ class Held:
     length: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     claimed: int = 0  # while new rows are being written, where they end
+    dropped: int = 0  # its first entries, which have slid out of a window
+    floor: int = 0  # the least length that it can roll back to
 
 
 class PageTable:
-    """A slot is a token's place among all pages, laid end to end."""
+    """A slot is a row's place among all pages, laid end to end.
 
-    def __init__(self, page_size: int) -> None:
-        self.page_size = page_size
+    The first `spare` pages are never used. An entry with no page holds `spare - 1`.
+    """
+
+    spare = 0  # for old pickles
+
+    def __init__(self, page_size: int, spare: int = 0) -> None:
+        self.page_size, self.spare = page_size, spare
         self.sequences: dict[int, Held] = {}
-        self._holders: list[int] = []  # how many sequences hold each page
+        self._holders = [1] * spare  # how many sequences hold each page
         self._free: list[int] = []  # a heap, so that a sequence's pages tend to be consecutive
         self._next_seq = 1
 
@@ -34,27 +42,48 @@ class PageTable:
 
     @property
     def pages_in_use(self) -> int:
+        """With the spare ones."""
         return len(self._holders) - len(self._free)
 
     def of(self, seq: int) -> Held:
         return self.sequences.get(seq) or Held()
 
+    def kept(self, held: Held, first_entry: int = 0) -> Sequence[int]:
+        """Return the pages of a sequence's entries from this one on."""
+        pages = held.pages[max(first_entry, held.dropped) :]
+        has_holes = min(pages, default=self.spare) < self.spare
+        return [page for page in pages if page >= self.spare] if has_holes else pages
+
+    def holes(self, count: int) -> "array[int]":
+        return array("i", [self.spare - 1]) * count
+
     def written(self, seq: int) -> Held:
         """Return a copy of `seq`'s entry, without any pages beyond its length."""
         held = self.of(seq)
-        return Held(held.length, held.pages[: self._entries(0, held.length).stop])
+        return replace(held, pages=held.pages[: self._entries(0, held.length).stop], claimed=0)
 
     def copy(self) -> "PageTable":
-        twin = PageTable(self.page_size)
+        twin = PageTable(self.page_size, self.spare)
         twin.sequences = {seq: replace(x, pages=x.pages[:]) for seq, x in self.sequences.items()}
         twin._recount(self.pages_touched, self._next_seq)
         return twin
 
-    def capacity_to_claim(self, seq: int, first: int, end: int) -> int:
+    def compacted(self) -> tuple["PageTable", list[int]]:
+        """Return a copy that has no free pages, and the present numbers of its pages."""
+        twin, old = self.copy(), [page for page, holders in enumerate(self._holders) if holders]
+        new = {page: number for number, page in enumerate(old)}
+        for held in twin.sequences.values():
+            pages = held.pages[held.dropped :]
+            held.pages[held.dropped :] = array("i", [new.get(page, page) for page in pages])
+        twin._recount(len(old), self._next_seq)
+        return twin, old
+
+    def capacity_to_claim(self, seq: int, first: int, end: int, wanted: int = 0) -> int:
         """Return how many pages the pool must have for `claim`."""
         pages, entries = self.of(seq).pages, self._entries(first, end)
         shared = sum([self._holders[page] > 1 for page in pages[entries.start : entries.stop]])
-        return self.pages_in_use + shared + max(0, entries.stop - len(pages))
+        new = entries.stop - max(len(pages), wanted // self.page_size)
+        return self.pages_in_use + shared + max(0, new)
 
     def has_room(self, seq: int, end: int) -> bool:
         """Whether tokens from `seq`'s length to `end` fit on a last page that is its own."""
@@ -64,38 +93,56 @@ class PageTable:
         )
         return on_last_page and self._holders[held.pages[-1]] == 1
 
-    def claim(self, log: UndoLog, seq: int, first: int, end: int) -> list[tuple[int, int]]:
-        """Give `seq` its own pages for tokens [first, end). Return the (old, new) pages to copy."""
+    def claim(
+        self, log: UndoLog, seq: int, first: int, end: int, wanted: int = 0
+    ) -> list[tuple[int, int]]:
+        """Give `seq` its own pages for rows [first, end). Return the (old, new) pages to copy.
+
+        It gets no new page that ends before the row `wanted`.
+        """
         if seq not in self.sequences:
             self.put(log, seq, Held())
         held = self._changing(log, seq, first // self.page_size)
         assign(log, held, "claimed", end)
         pages, copies = held.pages, []
-        for entry in self._entries(first, end):
-            if entry == len(pages):
-                pages.append(self._take())
-            elif self._holders[shared := pages[entry]] > 1:
+        entries = self._entries(first, end)
+        for entry in range(entries.start, min(entries.stop, len(pages))):
+            if self._holders[shared := pages[entry]] > 1:
                 self._holders[shared] -= 1
                 pages[entry] = self._take()
                 copies.append((shared, pages[entry]))
+        pages += self.holes(wanted // self.page_size - len(pages))
+        while len(pages) < entries.stop:
+            pages.append(self._take())
         return copies
 
     def set_length(self, log: UndoLog, seq: int, length: int) -> None:
         """Make the first `length` rows visible, and give up any pages beyond them."""
         held, kept = self.of(seq), -(-length // self.page_size)
         if kept < len(held.pages):
-            self._release(self._changing(log, seq, kept).pages[kept:])
+            self._release(self.kept(self._changing(log, seq, kept), kept))
             del held.pages[kept:]
+            assign(log, held, "dropped", min(kept, held.dropped))
         assign(log, held, "claimed", 0)
         assign(log, held, "length", length)
+
+    def drop_before(self, log: UndoLog, seq: int, row: int) -> None:
+        """Give up the pages that end before this row."""
+        held, end = self.of(seq), row // self.page_size
+        if (start := held.dropped) < end:
+            pages = self._changing(log, seq, start).pages
+            self._release([page for page in pages[start:end] if page >= self.spare])
+            pages[start:end] = self.holes(end - start)
+            assign(log, held, "dropped", end)
 
     def put(self, log: UndoLog, seq: int, held: Held) -> None:
         """Make `seq` a holder of these pages, which are in use or the next untouched ones."""
         self._changing(log, seq)
-        self._holders += [0] * (max(held.pages, default=-1) + 1 - len(self._holders))
-        for page in held.pages:
+        pages = self.kept(held)
+        self._holders += [0] * (max(pages, default=-1) + 1 - len(self._holders))
+        for page in pages:
             self._holders[page] += 1
-        self._release(self.of(seq).pages)
+        self._release(self.kept(self.of(seq)))
         self._next_seq = max(self._next_seq, seq + 1)
         self.sequences[seq] = held
 
@@ -112,18 +159,21 @@ class PageTable:
         for seq, held in enumerate(chosen):
             self.put(log, seq, held)
         for held in dropped.values():
-            self._release(held.pages)
+            self._release(self.kept(held))
 
     def free(self, log: UndoLog, seq: int) -> None:
-        self._release(self._changing(log, seq).pages)
+        self._release(self.kept(self._changing(log, seq)))
         self.sequences.pop(seq, None)
 
     def runs(self, seq: int, first: int, end: int) -> Iterator[slice]:
-        """Yield the slots of tokens [first, end), in as few slices as can be."""
+        """Yield the slots of rows [first, end), in as few slices as can be.
+
+        An entry with no page gets a slice of its own, which lies below every usable slot.
+        """
         pages, size, start = self.of(seq).pages, self.page_size, first
         for entry in self._entries(first, end):
             stop = min(end, (entry + 1) * size)
-            if stop == end or pages[entry + 1] != pages[entry] + 1:
+            if stop == end or pages[entry + 1] != pages[entry] + 1 or pages[entry] < self.spare:
                 shift = (pages[entry] - entry) * size
                 yield slice(start + shift, stop + shift)
                 start = stop
@@ -165,12 +215,14 @@ class PageTable:
 
     def _log_counts(self, log: UndoLog) -> None:
         """The counts follow from the sequences, so one recount as the last step restores them."""
-        if not log or not isinstance(log[0], partial) or log[0].func != self._recount:
+        last_steps = takewhile(lambda step: isinstance(step, partial), log)
+        if all(getattr(step, "func", None) != self._recount for step in last_steps):
             log.insert(0, partial(self._recount, self.pages_touched, self._next_seq))
 
     def _recount(self, pages_touched: int, next_seq: int) -> None:
-        self._holders, self._next_seq = [0] * pages_touched, next_seq
+        self._holders = [1] * self.spare + [0] * (pages_touched - self.spare)
+        self._next_seq = next_seq
         for held in self.sequences.values():
-            for page in held.pages:
+            for page in self.kept(held):
                 self._holders[page] += 1
         self._free = [page for page, holders in enumerate(self._holders) if not holders]

@@ -1,6 +1,7 @@
 """A pool as plain values, for pickle and copy. No descriptor or shared memory travels with it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,33 +9,47 @@ import torch
 from torch import Tensor
 
 from npu_ops.cache import files
+from npu_ops.cache.group import Group, groups_of
 from npu_ops.cache.layout import Layout, as_directory
-from npu_ops.cache.page_table import Held, PageTable
-from npu_ops.cache.storage import Storage
+from npu_ops.cache.page_table import PageTable
+
+Piece = tuple[str, int, Tensor]  # a stream, a page's first slot, and the live rows from there
 
 
 class PoolState(NamedTuple):
+    """Pickles hold the fields by position."""
+
     layout: Layout
-    table: PageTable
+    table: PageTable  # this and capacity are the plain streams'
     capacity: int
     memory_budget: int | None
     spill_dir: Path | None
     # An empty tensor on each stream's device, so that torch.load's map_location moves the pool.
     placements: dict[str, Tensor]
-    pieces: list[tuple[str, int, Tensor]]  # a stream, a first slot, and the live rows from there
+    pieces: list[Piece]
+    other_kinds: tuple[tuple[PageTable, int], ...] = ()  # the table and capacity of each
+    max_rollback: int = 0
 
 
-def state_of(layout: Layout, table: PageTable, storage: Storage) -> PoolState:
+def state_of(layout: Layout, groups: Sequence[Group], max_rollback: int) -> PoolState:
     """The pieces are views of the pool."""
-    table = table.copy()
+    plain, *others = ((group.table.copy(), group.storage.capacity) for group in groups)
+    devices = {name: x for group in groups for name, x in group.storage.devices.items()}
+    pieces = [
+        (name, page * group.layout.page_size, group.storage.piece(name, page, count))
+        for group in groups
+        for page, count in _live_pieces(group.layout, group.table)
+        for name in group.layout.streams
+    ]
     return PoolState(
         layout,
-        table,
-        storage.capacity,
-        storage.memory_budget,
-        storage.spill_dir,
-        {name: torch.empty(0, device=device) for name, device in storage.devices.items()},
-        list(_live_rows(layout, table, storage.rows)),
+        *plain,
+        groups[0].storage.memory_budget,
+        groups[0].storage.spill_dir,
+        {name: torch.empty(0, device=device) for name, device in devices.items()},
+        pieces,
+        tuple(others),
+        max_rollback,
     )
 
 
@@ -50,29 +65,33 @@ def portable(state: PoolState) -> PoolState:
 def from_attributes(attributes: Mapping[str, Any]) -> PoolState:
     """Read a pickle from before `PoolState`, which holds the pool's own attributes."""
     layout, table, old = attributes["_layout"], attributes["_table"], vars(attributes["_storage"])
-    settings = old["capacity"], old["memory_budget"], old["spill_dir"]
-    return PoolState(
-        layout, table, *settings, old["rows"], list(_live_rows(layout, table, old["rows"]))
-    )
+    settings, size = (old["capacity"], old["memory_budget"], old["spill_dir"]), layout.page_size
+    pieces = [
+        (name, page * size, rows[page * size : page * size + count])
+        for page, count in _live_pieces(layout, table)
+        for name, rows in old["rows"].items()
+    ]
+    return PoolState(layout, table, *settings, old["rows"], pieces)
 
 
-def storage_from(state: PoolState) -> Storage:
+def groups_from(state: PoolState) -> list[Group]:
     devices = {name: each.device for name, each in state.placements.items()}
     on_cpu = all(device.type == "cpu" for device in devices.values())
     spill_dir = as_directory("spill_dir", state.spill_dir) if state.spill_dir and on_cpu else None
-    storage = Storage(state.layout, devices, state.memory_budget, spill_dir)
-    storage.reserve([], state.capacity)
+    groups = groups_of(state.layout, devices, state.memory_budget, spill_dir)
+    kinds = (state.table, state.capacity), *state.other_kinds
+    for group, (table, capacity) in zip(groups, kinds, strict=True):
+        group.table = table
+        group.storage.reserve([], capacity, group.beside(groups))
+    storages = {name: group.storage for group in groups for name in group.layout.streams}
     for name, first, piece in state.pieces:
-        shape, dtype = state.layout.streams[name]
-        rows = piece.view(dtype).view(-1, *shape)
-        storage.rows[name][first : first + len(rows)] = rows
-    return storage
+        storage, stream = storages[name], state.layout.streams[name]
+        rows = piece.view(stream.dtype).view(-1, *stream.shape)
+        storage.put_piece(name, first // storage.layout.page_size, rows)
+    return groups
 
 
-def _live_rows(
-    layout: Layout, table: PageTable, rows: Mapping[str, Tensor]
-) -> Iterator[tuple[str, int, Tensor]]:
-    sequences = {seq: Held(max(x.length, x.claimed), x.pages) for seq, x in table.sequences.items()}
-    for page, count in files.pieces_of(sequences, layout):
-        first = page * layout.page_size
-        yield from ((name, first, each[first : first + count]) for name, each in rows.items())
+def _live_pieces(layout: Layout, table: PageTable) -> list[list[int]]:
+    """With the rows that a pass under way has claimed."""
+    sequences = [replace(x, length=max(x.length, x.claimed)) for x in table.sequences.values()]
+    return files.pieces_of(sequences, layout, table.spare)

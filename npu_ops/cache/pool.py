@@ -1,5 +1,6 @@
 """PagedCache: many sequences' rows on one pool of pages."""
 
+import math
 import pickle
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,13 +13,15 @@ from torch import Tensor
 from npu_ops._core import checks
 from npu_ops._core.torch_private import is_alias
 from npu_ops.cache import drafts, files, pickling
+from npu_ops.cache.group import Group, groups_of
 from npu_ops.cache.layout import FilePath, Layout, Streams, as_directory, as_layout, as_path
-from npu_ops.cache.page_table import Held, PageTable
+from npu_ops.cache.page_table import PageTable
 from npu_ops.cache.storage import Storage
 from npu_ops.cache.undo import UndoLog, assign, atomically
 from npu_ops.formats.fp8 import as_indexable
 
 Ranges = Iterable[Sequence[int]]
+DEFAULT_ROLLBACK = 128
 _MOVE_BYTES = 4 << 20
 
 
@@ -36,12 +39,17 @@ class PagedCache:
     A sequence is named by an integer of 0 or more, and starts empty.
 
     Args:
-        streams: For each name, the shape and dtype of a token's row. All share one block table.
-        page_size: Tokens in a page.
+        streams: For each name, the shape and dtype of a token's row. A dict of options may follow.
+            `ratio` keeps one row for that many tokens. `window` keeps only that many of the latest
+            tokens. `state_groups`, with `ratio`, makes it the state of `compress`, for entries that
+            pool 1 or 2 groups of tokens. `format` names a packed format of `packed_views`.
+        page_size: Rows in a page. A state's pages have at most 16.
         memory_budget: The most bytes of pages to hold in memory. Past it the pool moves to files
             under `spill_dir`, or else raises `CacheFull`.
         spill_dir: Where to spill. Only a CPU pool can.
         device: Where the pages are.
+        max_rollback: With a window or a state, how many tokens a sequence can roll back from the
+            greatest length that it has had.
     """
 
     def __init__(
@@ -52,15 +60,16 @@ class PagedCache:
         memory_budget: int | None = None,
         spill_dir: FilePath | None = None,
         device: torch.device | str = "cpu",
+        max_rollback: int = DEFAULT_ROLLBACK,
     ) -> None:
-        self._layout: Layout = as_layout(streams, page_size)
-        devices = dict.fromkeys(self._layout.streams, _as_device(device))
+        layout = as_layout(streams, page_size)
+        devices = dict.fromkeys(layout.streams, _as_device(device))
         if memory_budget is not None:
             memory_budget = checks.as_size("memory_budget", memory_budget, 0, 1 << 63)
+        max_rollback = checks.as_size("max_rollback", max_rollback, 0, checks.MAX_KEYS)
         _check_can_spill(spill_dir, devices)
         directory = None if spill_dir is None else as_directory("spill_dir", spill_dir)
-        self._storage = Storage(self._layout, devices, memory_budget, directory)
-        self._table = PageTable(self.page_size)
+        self._start(layout, groups_of(layout, devices, memory_budget, directory), max_rollback)
 
     @property
     def page_size(self) -> int:
@@ -69,11 +78,13 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         """Where the pages are; if a model spans devices, where its first layer's are."""
-        return next(iter(self._storage.devices.values()))
+        return self._device_of(next(iter(self._layout.streams)))
 
     @property
     def bytes_per_token(self) -> int:
-        return self._layout.token_bytes
+        """What a token adds on average. Windows and states add nothing."""
+        growing = [group for group in self._groups if not group.kind.slides]
+        return math.ceil(sum(group.layout.token_bytes / group.kind.ratio for group in growing))
 
     @property
     def seqs(self) -> list[int]:
@@ -81,58 +92,89 @@ class PagedCache:
         return sorted(self._table.sequences)
 
     def usage(self) -> CacheUsage:
-        storage, page_bytes = self._storage, self._layout.page_bytes
-        used = self._table.pages_in_use * page_bytes
-        if storage.spilled:
-            return CacheUsage(used, 0, storage.capacity * page_bytes)
-        taken = self._table.pages_touched if self.device.type == "cpu" else storage.capacity
-        return CacheUsage(used, taken * page_bytes, 0)
+        used = memory = disk = 0
+        for group in self._groups:
+            table, storage, page_bytes = group.table, group.storage, group.layout.page_bytes
+            used += (table.pages_in_use - table.spare) * page_bytes
+            if storage.spilled:
+                disk += storage.capacity * page_bytes
+            else:
+                touched = table.pages_touched if self.device.type == "cpu" else storage.capacity
+                memory += min(touched, storage.capacity) * page_bytes
+        return CacheUsage(used, memory, disk)
 
     def length(self, seq: int = 0) -> int:
         return self._table.of(as_seq(seq)).length
 
     def pages(self, name: str) -> Tensor:
         """Return a stream's [pages, page_size, ...] itself, valid until the pool next changes."""
-        if not isinstance(name, str) or name not in self._storage.pages:
-            checks.refuse("name", "one of " + ", ".join(self._layout.streams), repr(name))
-        return self._storage.pages[name]
+        return self._group_named(name).storage.pages[name]
 
     def lengths(self, seqs: Iterable[int]) -> Tensor:
         """Return int32 [len(seqs)]."""
         return self._tensor(array("i", [self._table.of(seq).length for seq in _as_seqs(seqs)]))
 
-    def block_table(self, seqs: Iterable[int]) -> Tensor:
-        """Return int32 [len(seqs), the most pages that one holds], padded with 0."""
-        rows = [self._table.of(seq).pages for seq in _as_seqs(seqs)]
-        width, table = max(map(len, rows), default=0), array("i")
-        for pages in rows:
-            table += pages + array("i", [0]) * (width - len(pages))
-        return self._tensor(table).view(len(rows), width)
+    def block_table(self, seqs: Iterable[int], name: str | None = None) -> Tensor:
+        """Return int32 [len(seqs), the most pages that one holds], padded with 0.
+
+        A stream with a ratio, a window or a state has a table of its own, so give its `name`. A
+        page that is not kept is -1 in a window's table, and 0 in a state's.
+        """
+        plain, seqs = self._groups[0], _as_seqs(seqs)
+        group = plain if name is None and plain.layout.streams else self._group_named(name)
+        table = self._tensor(group.block_table(seqs))
+        return table.view(len(seqs), len(table) // max(1, len(seqs)))
+
+    def slots(self, name: str, n: int, seq: int = 0) -> Tensor:
+        """Return the int64 slots of the rows that a sequence's last `n` tokens have in a stream.
+
+        A row that is not kept has -1. They are valid until the pool next changes.
+        """
+        group, seq, end = self._group_named(name), as_seq(seq), self.length(seq)
+        first, rows_for = end - checks.as_size("n", n, 0, end), group.kind.rows_for
+        return self._tensor(group.slots(seq, rows_for(first), rows_for(end)))
 
     def append(self, rows: Mapping[str, Tensor], seq: int = 0) -> None:
-        """Add tokens: `rows` has [n, ...] for every stream."""
-        seq, count = as_seq(seq), self._count_rows(rows)
+        """Add tokens: `rows` has [n, ...] for every stream.
+
+        A stream with a ratio takes only the rows that these tokens finish.
+        """
+        seq = as_seq(seq)
+        count = self._count_rows(rows, self.length(seq))
         # Rows that come from the pool itself could be overwritten on the way.
-        own = self._storage.rows
-        rows = {name: x.clone() if is_alias(x, own[name]) else x for name, x in rows.items()}
+        rows = {name: x.clone() if is_alias(x, self.pages(name)) else x for name, x in rows.items()}
         atomically(self._append, seq, count, rows, "rows")
 
     def extend(self, n: int, seq: int = 0) -> Tensor:
         """Add `n` tokens for the caller to fill, and return their int64 slots.
 
-        Slot s is row `s % page_size` of page `s // page_size`.
+        Slot s is row `s % page_size` of page `s // page_size`. For a stream with a ratio, a window
+        or a state, ask `slots`: if there are only such streams, the result is empty. What these
+        tokens need of a window or a state is kept until the sequence next changes.
         """
         return atomically(self._extend, as_seq(seq), checks.as_size("n", n))
 
     def read(self, seq: int = 0) -> dict[str, Tensor]:
-        """Return a copy of each stream's rows, as [length, ...]."""
-        return self._read(as_seq(seq), 0, self.length(seq), self._layout.streams)
+        """Return a copy of each stream's rows, as [length, ...].
+
+        A stream with a ratio gives its finished rows, a window its latest tokens, and a state the
+        tokens that the next entry pools.
+        """
+        seq, length, rows = as_seq(seq), self.length(seq), {}
+        for group in self._groups:
+            span = group.kind.first_needed(length), group.kind.rows_for(length)
+            rows |= group.read(seq, *span, group.layout.streams)
+        return {name: rows[name] for name in self._layout.streams}
 
     def rollback(self, remove: int, reserve: Ranges = (), seq: int = 0) -> None:
         """Drop the last `remove` tokens, except for the ranges in `reserve`, which close up.
 
         Each range is (begin, size), counted from the first dropped token. They must be in rising
         order, not empty, and must not overlap. Rows move unchanged: keys are not rotated again.
+        If any stream has options, rows cannot move.
+
+        Raises:
+            ParametersInvalid: If it goes deeper than `max_rollback`, and does not drop every token.
         """
         seq, length = as_seq(seq), self.length(seq)
         start = end = length - checks.as_size("remove", remove, 0, length)
@@ -141,15 +183,19 @@ class PagedCache:
             if start + begin != end:
                 moves.append((start + begin, end, size))
             end += size
+        if moves and (names := self._layout.with_options):
+            expected = f"no tokens that must move, since the stream {names[0]!r} has options"
+            checks.refuse("reserve", expected, [(x - start, size) for x, _, size in moves])
+        self._check_reach("remove", seq, end)
         atomically(self._rollback, seq, moves, end)
 
     def fork(self, seq: int = 0) -> int:
         """Return a new sequence with the same tokens. A page is copied when either writes to it."""
-        return atomically(self._table.fork, as_seq(seq))
+        return atomically(self._fork, as_seq(seq))
 
     def free(self, seq: int) -> None:
         """Drop a sequence. The pool keeps its pages for others."""
-        atomically(self._table.free, as_seq(seq))
+        atomically(self._free, as_seq(seq))
 
     def clear(self) -> None:
         """Drop every sequence, and give back all memory and disk."""
@@ -163,8 +209,7 @@ class PagedCache:
         """
         path = as_path("path", path)
         drafts.remove_abandoned(path.parent, files.SAVE_PREFIX)
-        sequences = {seq: self._table.written(seq) for seq in self._table.sequences}
-        files.write(path, self._layout, sequences, self._storage.rows)
+        files.write(path, self._layout, self._groups, self._max_rollback)
 
     @classmethod
     def load(
@@ -181,38 +226,50 @@ class PagedCache:
             CacheFileError: If the file is missing, damaged, foreign or from a newer format.
         """
         with files.opened(as_path("path", path)) as saved:
-            streams, size, contents = saved.layout
+            streams: Mapping[str, Any] = saved.layout.streams
             pool = cls(
                 streams,
-                page_size=size,
+                page_size=saved.layout.page_size,
                 memory_budget=memory_budget,
                 spill_dir=spill_dir,
                 device=device,
+                max_rollback=saved.max_rollback,
             )
-            pool._describe(contents)
-            pool._storage.reserve([], saved.pages)
-            for page in saved.pieces:
-                for name, rows in saved.read(page).items():
-                    pool._storage.rows[name][page * size : page * size + len(rows)] = rows
-            for seq, (length, pages) in saved.sequences.items():
-                pool._table.put([], seq, Held(length, array("i", pages)))
+            pool._describe(saved.layout.contents)
+            files.fill(pool._groups, saved)
         return pool
 
     def __getstate__(self) -> pickling.PoolState:
-        return pickling.portable(pickling.state_of(self._layout, self._table, self._storage))
+        return pickling.portable(self._state())
 
     def __setstate__(self, state: pickling.PoolState | dict[str, Any]) -> None:
         state = pickling.from_attributes(state) if isinstance(state, dict) else state
-        self._layout, self._table = state.layout, state.table
-        self._storage = pickling.storage_from(state)
+        self._start(state.layout, pickling.groups_from(state), state.max_rollback)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         """Copy straight to the new pool, which keeps a spilled one within its budget."""
         twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(pickling.state_of(self._layout, self._table, self._storage))
+        twin.__setstate__(self._state())
         return twin
 
     # The rest is shared with the package's other caches, and takes checked arguments.
+
+    @property
+    def _table(self) -> PageTable:
+        """The plain streams' table, which also holds each sequence's number of tokens."""
+        return self._groups[0].table
+
+    @property
+    def _storage(self) -> Storage:
+        return self._groups[0].storage
+
+    def _start(self, layout: Layout, groups: list[Group], max_rollback: int) -> None:
+        self._layout, self._groups, self._max_rollback = layout, groups, max_rollback
+        self._group_of = {name: group for group in groups for name in group.layout.streams}
+        self._sliding = [group for group in groups if group.kind.slides]
+
+    def _state(self) -> pickling.PoolState:
+        return pickling.state_of(self._layout, self._groups, self._max_rollback)
 
     def _describe(self, contents: dict[str, Any] | None) -> None:
         self._layout = self._layout._replace(contents=contents)
@@ -221,39 +278,72 @@ class PagedCache:
         """Give each stream of an empty pool its own device."""
         old, devices = self._storage, {name: _as_device(x) for name, x in devices.items()}
         _check_can_spill(old.spill_dir, devices)
-        self._storage = Storage(self._layout, devices, old.memory_budget, old.spill_dir)
+        groups = groups_of(self._layout, devices, old.memory_budget, old.spill_dir)
+        self._start(self._layout, groups, self._max_rollback)
+
+    def _group_named(self, name: object) -> Group:
+        if not isinstance(name, str) or name not in self._group_of:
+            checks.refuse("name", "one of " + ", ".join(self._layout.streams), repr(name))
+        return self._group_of[name]
+
+    def _device_of(self, name: str) -> torch.device:
+        return self._group_of[name].storage.devices[name]
 
     def _append(
         self, log: UndoLog, seq: int, count: int, rows: Mapping[str, Tensor], name: str
     ) -> None:
-        first = self._table.of(seq).length
-        if self._table.has_room(seq, first + count) and first + count <= checks.MAX_KEYS:
-            self._storage.reserve(log, 0)  # most decode steps need no page
-        else:
-            self._claim_next(log, seq, count, name)
-        self._write(seq, first, count, rows)
-        self._table.set_length(log, seq, first + count)
+        first = self._claim_next(log, seq, count, name)
+        for group in self._groups:
+            start, end = group.kind.rows_for(first), group.kind.rows_for(first + count)
+            group.write(seq, start, end - start, {x: rows[x] for x in group.layout.streams})
+        self._set_length(log, seq, first + count)
+        self._shrink(log)
 
     def _extend(self, log: UndoLog, seq: int, count: int) -> Tensor:
-        first = self._claim_next(log, seq, count, "n")
-        self._table.set_length(log, seq, first + count)
-        runs = list(self._table.runs(seq, first, first + count)) or [slice(0, 0)]
-        return torch.cat([torch.arange(run.start, run.stop, device=self.device) for run in runs])
+        first, plain = self._claim_next(log, seq, count, "n", whole_window=True), self._groups[0]
+        self._set_length(log, seq, first + count, unread_from=first)
+        self._shrink(log)
+        return self._tensor(plain.slots(seq, first, first + count * bool(plain.layout.streams)))
+
+    def _fork(self, log: UndoLog, seq: int) -> int:
+        child = self._table.fork(log, seq)
+        for group in self._groups[1:]:
+            group.table.put(log, child, group.table.written(seq))
+        return child
+
+    def _free(self, log: UndoLog, seq: int) -> None:
+        for group in self._groups:
+            group.table.free(log, seq)
+
+    def _rearrange(self, log: UndoLog, sources: Sequence[int]) -> None:
+        for group in self._groups:
+            group.table.rearrange(log, sources)
+
+    def _check_reach(self, name: str, seq: int, length: int) -> None:
+        """Refuse a length for which a window or a state no longer has the rows."""
+        held = self._table.of(seq)
+        if 0 < length < held.floor:
+            stream = next(iter(self._sliding[0].layout.streams))
+            expected = (
+                f"to go back at most {held.length - held.floor} tokens, since the stream "
+                f"{stream!r} has dropped older rows (max_rollback is {self._max_rollback})"
+            )
+            checks.refuse(name, expected, f"{held.length - length} tokens")
 
     def _rollback(
         self, log: UndoLog, seq: int, moves: list[tuple[int, int, int]], end: int
     ) -> None:
         if moves:
             first = moves[0][1]
-            self._claim(log, seq, first, end)
+            self._groups[0].claim(log, seq, first, end, 0, self._groups)
             self._back_up(log, seq, first, end - first)
-        step = max(1, _MOVE_BYTES // self.bytes_per_token)
+        step = max(1, _MOVE_BYTES // self._layout.token_bytes)
         for source, target, size in moves:
             for done in range(0, size, step):
                 count = min(step, size - done)
                 rows = self._read(seq, source + done, source + done + count, self._layout.streams)
                 self._write(seq, target + done, count, rows)
-        self._table.set_length(log, seq, end)
+        self._set_length(log, seq, end)
 
     def _back_up(self, log: UndoLog, seq: int, first: int, size: int) -> None:
         """Keep rows that are about to be overwritten; on disk, if they are many and it may."""
@@ -272,67 +362,75 @@ class PagedCache:
         log.append(lambda: self._write(seq, first, size, saved))
 
     def _clear(self, log: UndoLog) -> None:
-        assign(log, self, "_table", PageTable(self.page_size))
-        self._storage.clear(log)
+        for group in self._groups:
+            group.clear(log)
 
-    def _claim_next(self, log: UndoLog, seq: int, count: int, name: str) -> int:
-        """Make room for more tokens, unseen until the length is set, and return the first."""
-        first = self._table.of(seq).length
-        checks.check_size(name, count, 0, checks.MAX_KEYS - first, "more tokens")
-        self._claim(log, seq, first, first + count)
+    def _claim_next(
+        self, log: UndoLog, seq: int, count: int, name: str, whole_window: bool = False
+    ) -> int:
+        """Make room for more tokens, unseen until the length is set, and return the first.
+
+        A state gets pages only for the rows that it will keep. So does a window, by default.
+        """
+        held = self._table.of(seq)
+        checks.check_size(name, count, 0, checks.MAX_KEYS - held.length, "more tokens")
+        first, end = held.length, held.length + count
+        floor = max(held.floor, end - self._max_rollback)
+        for group in self._groups:
+            kind = group.kind
+            wanted = 0 if whole_window and kind.window else kind.first_needed(floor)
+            group.claim(log, seq, kind.rows_for(first), kind.rows_for(end), wanted, self._groups)
         return first
 
-    def _claim(self, log: UndoLog, seq: int, first: int, end: int) -> None:
-        self._storage.reserve(log, self._table.capacity_to_claim(seq, first, end))
-        for shared, own in self._table.claim(log, seq, first, end):
-            for pages in self._storage.pages.values():
-                pages[own] = pages[shared]
+    def _set_length(
+        self, log: UndoLog, seq: int, length: int, unread_from: int = checks.MAX_KEYS
+    ) -> None:
+        """Also drop old rows, but for those that the tokens from `unread_from` on have to read."""
+        for group in self._groups:
+            group.table.set_length(log, seq, group.kind.rows_for(length))
+        if self._sliding:
+            held = self._table.of(seq)
+            floor = max(held.floor, length - self._max_rollback) if length else 0
+            assign(log, held, "floor", floor)
+            for group in self._sliding:
+                group.table.drop_before(log, seq, group.kind.first_needed(min(floor, unread_from)))
+
+    def _shrink(self, log: UndoLog) -> None:
+        for group in self._sliding:
+            group.shrink(log, self._groups)
 
     def _write(self, seq: int, first: int, count: int, rows: Mapping[str, Tensor]) -> None:
-        runs = list(self._table.runs(seq, first, first + count))
-        for name, given in rows.items():
-            stored, given = (
-                self._storage.rows[name],
-                given.detach(),
-            )
-            parts = (
-                given.split([run.stop - run.start for run in runs]) if len(runs) > 1 else [given]
-            )
-            for run, part in zip(runs, parts, strict=False):
-                stored[run] = part
+        """For plain streams, as `_read` is."""
+        self._groups[0].write(seq, first, count, rows)
 
     def _read(self, seq: int, first: int, end: int, names: Iterable[str]) -> dict[str, Tensor]:
-        runs, rows = list(self._table.runs(seq, first, end)) or [slice(0, 0)], self._storage.rows
-        # As bytes, since not every device can join fp8.
-        return {
-            name: torch.cat([as_indexable(rows[name])[run] for run in runs]).view(rows[name].dtype)
-            for name in names
-        }
+        return self._groups[0].read(seq, first, end, names)
 
-    def _count_rows(self, rows: Mapping[str, Tensor]) -> int:
+    def _count_rows(self, rows: Mapping[str, Tensor], first: int) -> int:
+        """Return the number of tokens, which the stream with the most rows for a token gives."""
         streams = self._layout.streams
         if not isinstance(rows, Mapping) or rows.keys() != streams.keys():
             got = list(rows) if isinstance(rows, Mapping) else checks.shown(rows)
             checks.refuse("rows", f"a dict with the keys {list(streams)}", got)
         count = None
-        for name, (shape, dtype) in streams.items():
-            label = f"rows[{name!r}]"
+        for name in sorted(streams, key=lambda name: streams[name].kind.tokens_a_row):
+            label, (shape, dtype, kind, _) = f"rows[{name!r}]", streams[name]
             given = checks.as_tensor(label, rows[name])
             if count is None:
                 checks.check_rank(label, given, 1 + len(shape), f"[n, *{list(shape)}]")
-                count = len(given)
-            checks.check_tensor(
-                label, given, (count, *shape), (dtype,), self._storage.devices[name]
-            )
+                count = len(given) * kind.tokens_a_row
+            new = kind.rows_for(first + count) - kind.rows_for(first)
+            checks.check_tensor(label, given, (new, *shape), (dtype,), self._device_of(name))
         return count or 0
 
-    def _tensor(self, numbers: "array[int]") -> Tensor:
+    def _tensor(self, numbers: "array[int]", device: torch.device | None = None) -> Tensor:
+        dtype, device = torch.int32 if numbers.itemsize == 4 else torch.int64, device or self.device
         if not numbers:
-            return torch.empty(0, dtype=torch.int32, device=self.device)
-        on_host = torch.frombuffer(numbers, dtype=torch.int32)
-        if self.device.type == "npu":  # there a copy from pageable memory waits for the stream
+            return torch.empty(0, dtype=dtype, device=device)
+        on_host = torch.frombuffer(numbers, dtype=dtype)
+        if device.type == "npu":  # there a copy from pageable memory waits for the stream
             on_host = on_host.pin_memory()
-        return on_host.to(self.device, copy=True, non_blocking=True)
+        return on_host.to(device, copy=True, non_blocking=True)
 
 
 # torch would send tensors as shared memory, which takes a descriptor each and needs a live sender.

@@ -1,8 +1,8 @@
-"""The room under a pool: one tensor for each stream, in memory or in a mapped file."""
+"""The room under a pool's streams of one kind: a tensor for each, in memory or in a mapped file."""
 
 import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npu_ops.cache import packed_pages
 from npu_ops.cache.layout import Layout, Stream
 from npu_ops.cache.spill import SpillFile, rows_over
 from npu_ops.cache.undo import UndoLog, assign
 from npu_ops.errors import CacheFileError, CacheFull
+from npu_ops.formats.fp8 import as_indexable
 
 # A spill file leaves holes for this much growth. Only past that is it copied to a larger one.
 _SPILL_GROWTH, _LEAST_SPILL_BYTES = 64, 4 << 30
@@ -55,6 +57,10 @@ class Storage:
         return self._room.file is not None
 
     @property
+    def memory_bytes(self) -> int:
+        return 0 if self.spilled else self.capacity * self._page_bytes
+
+    @property
     def rows(self) -> dict[str, Tensor]:
         return self._own_room().rows
 
@@ -65,16 +71,50 @@ class Storage:
     def clear(self, log: UndoLog) -> None:
         assign(log, self, "_room", self._in_memory(0))
 
-    def reserve(self, log: UndoLog, pages: int) -> None:
-        """Have at least this many pages."""
+    def write(self, name: str, run: slice, rows: Tensor) -> None:
+        if (split := self.layout.streams[name].scales_from) is None:
+            self.rows[name][run] = rows
+        else:
+            packed_pages.write(self.pages[name], split, run, rows)
+
+    def read(self, name: str, runs: Iterable[slice]) -> Tensor:
+        stored, split = self.rows[name], self.layout.streams[name].scales_from
+        # As bytes, since not every device can join fp8.
+        parts = [
+            packed_pages.read(self.pages[name], split, run) if split else as_indexable(stored)[run]
+            for run in list(runs) or [slice(0, 0)]
+        ]
+        return torch.cat(parts).view(stored.dtype)
+
+    def piece(self, name: str, page: int, count: int) -> Tensor:
+        """Return [count, ...] from the start of a page, as a file holds it: if possible, a view."""
+        size, split = self.layout.page_size, self.layout.streams[name].scales_from
+        if split is None or count % size == 0:
+            return self.rows[name][page * size : page * size + count]
+        return packed_pages.with_short_last_page(self.pages[name][page:], split, count)
+
+    def put_piece(self, name: str, page: int, piece: Tensor) -> None:
+        size, split = self.layout.page_size, self.layout.streams[name].scales_from
+        first, whole = page * size, len(piece) - (len(piece) % size if split else 0)
+        self.rows[name][first : first + whole] = piece[:whole]
+        if split and whole < len(piece):
+            rest = packed_pages.read(piece[None, whole:], split, slice(0, len(piece) - whole))
+            self.write(name, slice(first + whole, first + len(piece)), rest)
+
+    def reserve(self, log: UndoLog, pages: int, beside: Sequence["Storage"] = ()) -> None:
+        """Have at least this many pages. Those `beside` it share the budget."""
         if pages <= self._own_room().capacity:
             return
-        budget = self.memory_budget
-        if budget is None or pages * self._page_bytes <= budget:
+        budget, taken = self.memory_budget, sum(other.memory_bytes for other in beside)
+        fits = budget is None or pages * self._page_bytes <= max(0, budget - taken)
+        if fits and not self.spilled:
             roomy = max(pages, 2 * self.capacity)
-            # Never stop above half of the budget: the next move would hold more than all of it.
-            if budget is not None and 2 * roomy * self._page_bytes > budget:
-                roomy = budget // self._page_bytes
+            if budget is not None and self._page_bytes:
+                most = (budget - taken) // self._page_bytes
+                if beside:  # leave them room to grow
+                    roomy = min(roomy, pages + (most - pages) // 4)
+                elif 2 * roomy > most:  # from above half, the next move would exceed the budget
+                    roomy = most
             # Not logged, since the old memory must go at once for the budget to hold.
             self._room = _first_that_fits(self._grown_in_memory, [roomy, pages])
         elif self.spill_dir is not None:
@@ -83,8 +123,8 @@ class Storage:
             assign(log, self, "_room", grown)
         else:
             raise CacheFull(
-                f"the cache needs {pages * self._page_bytes} bytes, its memory_budget is {budget}, "
-                "and it has no spill_dir"
+                f"the cache needs {taken + pages * self._page_bytes} bytes, its memory_budget is "
+                f"{budget}, and it has no spill_dir"
             )
 
     def _own_room(self) -> _Room:

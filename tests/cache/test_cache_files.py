@@ -102,7 +102,8 @@ def test_the_checksum_is_the_documented_one(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"metadata": {"version": "2"}}, "version 2 is newer than this npu_ops"),
+        ({"metadata": {"version": "3"}}, "version 3 is newer than this npu_ops"),
+        ({"metadata": {"version": "2"}}, "do not suit version 2"),
         ({"metadata": {"format": "pt"}}, "not an npu_ops cache"),
         ({"metadata": {"sha256": "0"}}, "checksum is wrong"),
         ({"config": {"page_size": 2**40}}, "page_size: expected 1 to"),

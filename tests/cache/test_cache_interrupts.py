@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def interrupted(call, stop, seen):
 def contents(cache):
     pool = cache.pool
     rows = {seq: [each.tolist() for each in pool.read(seq).values()] for seq in pool.seqs}
-    return rows, pool.usage(), pool.block_table(pool.seqs).tolist()
+    return rows, pool.usage(), [pool.block_table(pool.seqs, x).tolist() for x in pool.read()]
 
 
 def assert_all_or_nothing(cache, change):
@@ -93,6 +94,42 @@ def test_a_pool(tmp_path, monkeypatch, change, budget):
     cache.append(*torch.full((2, 8, 1, 4), 7.0), seq=3)
     cache.free(3)
     store.put(range(8), cache)
+    assert_all_or_nothing(cache, lambda cache: change(cache, store))
+
+
+KINDS = {
+    "window": ((1, 4), torch.float32, {"window": 3}),
+    "entries": ((1, 4), torch.float32, {"ratio": 2}),
+    "state": ((4,), torch.float32, {"ratio": 2, "state_groups": 2}),
+}
+
+
+def append_kinds(cache, count, seq=0):
+    rows = {"window": ROWS[:count], "entries": -ROWS[: count // 2], "state": ROWS[:count, 0]}
+    cache.pool.append(rows, seq)
+
+
+KIND_CHANGES = {
+    "append": lambda cache, store: append_kinds(cache, 12),
+    "append and shrink": lambda cache, store: append_kinds(cache, 2, seq=2),
+    "rollback": lambda cache, store: cache.pool.rollback(2),
+    "fork": lambda cache, store: cache.pool.fork(),
+    "free": lambda cache, store: cache.pool.free(2),
+    "clear": lambda cache, store: cache.pool.clear(),
+    "restore": lambda cache, store: store.restore(range(8), cache, seq=7),
+}
+
+
+@pytest.mark.parametrize("change", KIND_CHANGES.values(), ids=KIND_CHANGES)
+def test_a_pool_with_windows(tmp_path, change):
+    cache = SimpleNamespace(pool=npu_ops.PagedCache(KINDS, page_size=4, max_rollback=2))
+    append_kinds(cache, 10)
+    (store := PrefixStore(tmp_path, "")).put(range(8), cache)
+    cache.pool.fork()
+    cache.pool.extend(200, seq=2)
+    for name in KINDS:
+        slots = cache.pool.slots(name, 200, seq=2)
+        cache.pool.pages(name).flatten(0, 1)[slots[slots >= 0]] = 7.0
     assert_all_or_nothing(cache, lambda cache: change(cache, store))
 
 
