@@ -123,6 +123,7 @@ class KVCache:
         )
 
     def length(self, seq: int = 0) -> int:
+        """Return a sequence's number of tokens."""
         return self._pool.length(seq)
 
     def rollback(self, remove: int, reserve: Ranges = (), seq: int = 0) -> None:
@@ -130,18 +131,23 @@ class KVCache:
         self._pool.rollback(remove, reserve, seq)
 
     def fork(self, seq: int = 0) -> int:
+        """See `PagedCache.fork`."""
         return self._pool.fork(seq)
 
     def free(self, seq: int) -> None:
+        """See `PagedCache.free`."""
         self._pool.free(seq)
 
     def clear(self) -> None:
+        """See `PagedCache.clear`."""
         self._pool.clear()
 
     def usage(self) -> CacheUsage:
+        """See `PagedCache.usage`."""
         return self._pool.usage()
 
     def save(self, path: FilePath) -> None:
+        """See `PagedCache.save`."""
         self._pool.save(path)
 
     @classmethod

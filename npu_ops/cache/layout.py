@@ -17,9 +17,6 @@ DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.STORED_DT
 _STATE_PAGE_SIZE = 16  # a fork copies a page of state when it next writes, and the rows are wide
 _PACKED_DTYPES = torch.uint8, torch.int8, torch.float8_e4m3fn
 
-Streams = Mapping[
-    str, tuple[Sequence[int], torch.dtype] | tuple[Sequence[int], torch.dtype, Mapping[str, Any]]
-]
 FilePath = str | os.PathLike[str]
 
 
@@ -76,6 +73,12 @@ class Stream(NamedTuple):
         return format.scales.start if format and format.scales_last else None
 
 
+_Shape = Sequence[int]
+Streams = Mapping[
+    str, tuple[_Shape, torch.dtype] | tuple[_Shape, torch.dtype, Mapping[str, Any]] | Stream
+]
+
+
 class Layout(NamedTuple):
     streams: dict[str, Stream]
     page_size: int
@@ -124,7 +127,7 @@ def from_json(described: dict[str, Any]) -> Layout:
     return as_layout(streams, described["page_size"])._replace(contents=described["contents"])
 
 
-def as_layout(streams: Mapping[str, Any], page_size: int) -> Layout:
+def as_layout(streams: Streams, page_size: int) -> Layout:
     if not isinstance(streams, Mapping) or not streams:
         checks.refuse("streams", "a dict of name: (row shape, dtype)", checks.shown(streams))
     layout = Layout(

@@ -73,6 +73,7 @@ class PagedCache:
 
     @property
     def page_size(self) -> int:
+        """The rows in a page."""
         return self._layout.page_size
 
     @property
@@ -92,6 +93,7 @@ class PagedCache:
         return sorted(self._table.sequences)
 
     def usage(self) -> CacheUsage:
+        """Return the bytes in use, in memory and on disk."""
         used = memory = disk = 0
         for group in self._groups:
             table, storage, page_bytes = group.table, group.storage, group.layout.page_bytes
@@ -104,6 +106,7 @@ class PagedCache:
         return CacheUsage(used, memory, disk)
 
     def length(self, seq: int = 0) -> int:
+        """Return a sequence's number of tokens."""
         return self._table.of(as_seq(seq)).length
 
     def pages(self, name: str) -> Tensor:
@@ -160,18 +163,19 @@ class PagedCache:
         A stream with a ratio gives its finished rows, a window its latest tokens, and a state the
         tokens that the next entry pools.
         """
-        seq, length, rows = as_seq(seq), self.length(seq), {}
+        seq, length = as_seq(seq), self.length(seq)
+        rows: dict[str, Tensor] = {}
         for group in self._groups:
             span = group.kind.first_needed(length), group.kind.rows_for(length)
             rows |= group.read(seq, *span, group.layout.streams)
         return {name: rows[name] for name in self._layout.streams}
 
     def rollback(self, remove: int, reserve: Ranges = (), seq: int = 0) -> None:
-        """Drop the last `remove` tokens, except for the ranges in `reserve`, which close up.
+        """Drop the last `remove` tokens, except for the ranges in `reserve`.
 
         Each range is (begin, size), counted from the first dropped token. They must be in rising
-        order, not empty, and must not overlap. Rows move unchanged: keys are not rotated again.
-        If any stream has options, rows cannot move.
+        order, not empty, and must not overlap. Kept tokens move down to fill the gaps, and keys are
+        not rotated again. They cannot move if any stream has options.
 
         Raises:
             ParametersInvalid: If it goes deeper than `max_rollback`, and does not drop every token.
@@ -226,9 +230,8 @@ class PagedCache:
             CacheFileError: If the file is missing, damaged, foreign or from a newer format.
         """
         with files.opened(as_path("path", path)) as saved:
-            streams: Mapping[str, Any] = saved.layout.streams
             pool = cls(
-                streams,
+                saved.layout.streams,
                 page_size=saved.layout.page_size,
                 memory_budget=memory_budget,
                 spill_dir=spill_dir,
