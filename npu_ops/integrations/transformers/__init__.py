@@ -4,6 +4,7 @@ from npu_ops.errors import ParametersInvalid
 from npu_ops.integrations.transformers.releases import check_release
 
 try:
+    from npu_ops.integrations.transformers.fp8 import load_fp8
     from npu_ops.integrations.transformers.latent_cache import LatentCache
     from npu_ops.integrations.transformers.model_cache import ModelCache
     from npu_ops.integrations.transformers.patching import patch, unpatch
@@ -14,4 +15,4 @@ except ImportError as error:
         raise ImportError(str(cause)) from error
     raise
 
-__all__ = ["LatentCache", "ModelCache", "patch", "unpatch"]
+__all__ = ["LatentCache", "ModelCache", "load_fp8", "patch", "unpatch"]
