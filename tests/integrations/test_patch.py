@@ -15,6 +15,9 @@ from npu_ops.integrations.transformers import LatentCache, absorbed, attention, 
 from support.models import CONFIGS, PROMPTS, K, assert_same_logits, generate, stock_model
 
 each_family = pytest.mark.parametrize("family", CONFIGS)
+# The quick tier has each family's logits in test_steps_after_a_rollback_give_the_stock_logits.
+OTHERS = [pytest.param(x, marks=pytest.mark.full) for x in list(CONFIGS)[2:]]
+each_family_in_full = pytest.mark.parametrize("family", [*list(CONFIGS)[:2], *OTHERS])
 
 
 def pair(family="deepseek", **options):
@@ -34,7 +37,7 @@ def selections(monkeypatch):
     return seen
 
 
-@each_family
+@each_family_in_full
 @pytest.mark.parametrize(
     "padding", [[], [0, 1, 2], [21, 22], [0, 5, 6, 20], list(range(23))], ids=str
 )
@@ -61,7 +64,7 @@ def test_a_prompt_in_pieces_gives_the_same_logits(monkeypatch, selections, famil
     assert max(each.shape[1] for each in selections) < 23
 
 
-@each_family
+@each_family_in_full
 @pytest.mark.parametrize(
     "how", ["left padded", "holed", "beams", "assisted", "lookup", "chunked", "uncached"]
 )

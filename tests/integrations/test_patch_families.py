@@ -59,6 +59,25 @@ def test_a_layer_whose_arguments_have_another_order_takes_them_by_position():
     assert_same_logits(*outs)
 
 
+@pytest.mark.filterwarnings("ignore:npu_ops calls kv_b_proj")
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_sliding_layer_keeps_its_window_and_what_a_rollback_needs(hooked):
+    model, ids = stock_model("dots"), PROMPTS.repeat(1, 3)
+    if hooked:
+        model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *x: -x[-1])
+    expected = model(ids).logits
+    cache = LatentCache(patch(model), page_size=2, max_rollback=3)
+    model(ids.flip(0)[:, :60], cache=cache)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert (cache.pool.block_table([0, 1], "latent.1") >= 0).sum(1).tolist() == [5, 5]
+    assert len(cache.pool.pages("latent.1")) < len(cache.pool.pages("latent.0")) / 2
+    with pytest.raises(ParametersInvalid, match=r"tokens_to_remove: .* at most 3 tokens"):
+        cache.crop(-4)
+    cache.crop(-3)
+    steps = [model(part, cache=cache).logits for part in ids[:, 57:].split([1, 1, 8, 1, 1], 1)]
+    assert_same_logits(torch.cat(steps, 1), expected[:, 57:])
+
+
 def test_a_sliding_layer_gets_no_mask_of_pairs():
     model, masks = patch(stock_model("dots")), []
     model.model.layers[1].register_forward_pre_hook(

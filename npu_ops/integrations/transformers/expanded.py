@@ -20,12 +20,13 @@ def attend(
     """
     window = getattr(module, "sliding_window", None)
     start, end = max(0, part.first + 1 - window) if window else 0, part.first + query.shape[1]
-    length, table, indices = end - start, part.table.long(), indices - start
+    page, row = divmod(start, pages.latent.shape[1])
+    length, table, indices = end - start, part.table[:, page:].long(), indices - start
     caches = pages.latent, pages.latent[..., :0]
     if module.qk_rope_head_dim and pages.rope is not None:
         caches = pages.latent, pages.rope
     key, value = module.expand_kv(
-        *(x[table].flatten(1, 2)[:, None, start:end, 0].contiguous() for x in caches)
+        *(x[table].flatten(1, 2)[:, None, row : row + length, 0].contiguous() for x in caches)
     )
     if sinks is not None:  # a sink is one more key, of zeros, whose logit comes from the mask
         key, value = (pad(x, (0, 0, 0, 1)) for x in (key, value))

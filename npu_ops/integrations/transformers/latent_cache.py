@@ -9,6 +9,7 @@ from torch import Tensor
 from npu_ops._core import checks
 from npu_ops.cache import PagedCache
 from npu_ops.cache.layout import FilePath
+from npu_ops.cache.pool import DEFAULT_ROLLBACK
 from npu_ops.formats.keys import FLOAT_DTYPES
 from npu_ops.integrations.transformers import attachments, families
 from npu_ops.integrations.transformers.padding import Padding, read_mask
@@ -19,7 +20,7 @@ _VENDOR_ROPE = 64
 
 
 class Pass(NamedTuple):
-    """What the layers on one device share during a forward pass."""
+    """What the layers with one device and one window share during a forward pass."""
 
     first: int  # the position of its first token
     table: Tensor
@@ -47,7 +48,7 @@ class Scratch:
     """State that lasts for one forward pass."""
 
     def __init__(self) -> None:
-        self.passes: dict[torch.device, Pass] = {}
+        self.passes: dict[tuple[torch.device, int | None], Pass] = {}  # by device and window
         self.filling: tuple[Pass, LayerPages] | None = None
         self.own_selection: Tensor | None = None  # the latest that no hook could have edited
 
@@ -61,6 +62,7 @@ class LatentCache(PooledCache):
     Args:
         model: A model that `patch` has changed. Each layer's pages go on that layer's device.
         page_size, memory_budget, spill_dir: As for `PagedCache`. The budget is for all layers.
+        max_rollback: How many tokens `crop` can remove, if some layers have a sliding window.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class LatentCache(PooledCache):
         page_size: int = 128,
         memory_budget: int | None = None,
         spill_dir: FilePath | None = None,
+        max_rollback: int = DEFAULT_ROLLBACK,
     ) -> None:
         decoder, index_dtype = families.patched_decoder(model, type(self))
         attentions = families.attentions_of(decoder)
@@ -78,7 +81,7 @@ class LatentCache(PooledCache):
             for attention, layer in zip(attentions, decoder.layers, strict=False)
         ]
         options = {"page_size": page_size, "memory_budget": memory_budget, "spill_dir": spill_dir}
-        self._start(attentions, devices, index_dtype, **options)
+        self._start(attentions, devices, index_dtype, max_rollback=max_rollback, **options)
 
     @classmethod
     def _for_one_call(
@@ -129,20 +132,22 @@ class LatentCache(PooledCache):
             self._scratch = Scratch()
 
         def write_from(first: int) -> T:
-            scratch, streams = self._scratch, self.pool._storage.pages
-            own: list[Any] = [streams.get(f"{name}.{layer}") for name in LayerPages._fields]
-            pages, device = LayerPages(*own), hidden.device
+            scratch, groups, device = self._scratch, self.pool._group_of, hidden.device
+            names = [f"{name}.{layer}" for name in LayerPages._fields]
+            own: list[Any] = [groups[x].storage.pages[x] if x in groups else None for x in names]
             if (place := next((x.device for x in own if x is not None), device)) != device:
                 expected = f"one made with the model where it is now: layer {layer} on {device}"
                 checks.refuse("cache", expected, f"one with that layer on {place}")
-            if device not in scratch.passes:
-                table = self.pool.block_table(range(rows)).to(device)
+            window = groups[names[0]].kind.window if names[0] in groups else None
+            if (kind := (device, window)) not in scratch.passes:
+                table = self.pool.block_table(range(rows), names[0] if window else None).to(device)
+                table = table.clamp(min=0) if window else table  # no query reads a dropped page
                 key_lens = table.new_full((rows,), first + tokens)
                 slots = _slots(table, self.pool.page_size, first, tokens)
                 padding = read_mask(None if mask is None else mask.to(device), rows, first, tokens)
-                scratch.passes[device] = Pass(first, table, key_lens, slots, padding)
+                scratch.passes[kind] = Pass(first, table, key_lens, slots, padding)
             try:
-                scratch.filling = scratch.passes[device], pages
+                scratch.filling = scratch.passes[kind], LayerPages(*own)
                 return write(*scratch.filling)
             finally:
                 scratch.filling = None
@@ -167,14 +172,15 @@ def _unquantised_part(attention: Any) -> Any:
 
 def _streams_of(
     attention: Any, device: torch.device, index_dtype: torch.dtype | None, has_latents: bool
-) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+) -> dict[str, Any]:
     dtype = next(_unquantised_part(attention).parameters()).dtype
     checks.check_dtype("model", dtype, FLOAT_DTYPES)
     widths = {"latent": attention.kv_lora_rank, "rope": attention.qk_rope_head_dim}
     if device.type == "npu" and not widths["rope"]:  # the vendor's attention needs one, of zeros
         widths["rope"] = _VENDOR_ROPE
-    streams: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        name: ((1, width), dtype) for name, width in widths.items() if width and has_latents
+    kept = [{"window": window}] if (window := getattr(attention, "sliding_window", None)) else []
+    streams: dict[str, Any] = {
+        name: ((1, width), dtype, *kept) for name, width in widths.items() if width and has_latents
     }
     if attention.indexer is not None:
         streams["index_key"] = (1, attention.indexer.head_dim), index_dtype or dtype

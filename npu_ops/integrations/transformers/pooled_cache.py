@@ -53,7 +53,7 @@ class _Steps:
 
     def shorten(self, log: UndoLog, length: int) -> None:
         for seq in self.pool.seqs:
-            self.pool._table.set_length(log, seq, min(length, self.pool.length(seq)))
+            self.pool._set_length(log, seq, min(length, self.pool.length(seq)))
 
     def _fill(
         self, log: UndoLog, layer: int, rows: int, tokens: int, write: Callable[[int], T]
@@ -68,7 +68,8 @@ class _Steps:
         assign(log, self, "_waiting", self._waiting - {layer})
         if not self.under_way:
             for seq in range(rows):
-                self.pool._table.set_length(log, seq, first + tokens)
+                self.pool._set_length(log, seq, first + tokens)
+            self.pool._shrink(log)
         return result
 
     def _begin(self, log: UndoLog, rows: int, first: int, tokens: int) -> None:
@@ -79,9 +80,9 @@ class _Steps:
             checks.refuse("cache", expected, f"the lengths {held}")
         for seq in pool.seqs:
             if seq >= rows:
-                pool._table.free(log, seq)
+                pool._free(log, seq)
         for seq in range(rows):
-            pool._claim_next(log, seq, tokens, "input_ids")
+            pool._claim_next(log, seq, tokens, "input_ids", whole_window=True)
         self._span = rows, first, tokens
         assign(log, self, "_waiting", set(range(self._layers)))
 
@@ -138,7 +139,10 @@ class PooledCache(Cache):
         count = checks.as_integer("tokens_to_remove", tokens_to_remove)
         if count > 0:
             checks.refuse("tokens_to_remove", "0 or a negative number", count)
-        atomically(self._shorten, max(0, self.pool.length() + count))
+        length = max(0, self.pool.length() + count)
+        for seq in self.pool.seqs:
+            self.pool._check_reach("tokens_to_remove", seq, length)
+        atomically(self._shorten, length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -162,4 +166,4 @@ class PooledCache(Cache):
     def _select(self, log: UndoLog, rows: list[int]) -> None:
         """Beams share their pages, so nothing is copied."""
         self._steps.abandon(log)
-        self.pool._table.rearrange(log, rows)
+        self.pool._rearrange(log, rows)
