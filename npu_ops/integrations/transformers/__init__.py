@@ -8,6 +8,7 @@ try:
     from npu_ops.integrations.transformers.latent_cache import LatentCache
     from npu_ops.integrations.transformers.model_cache import ModelCache
     from npu_ops.integrations.transformers.patching import patch, unpatch
+    from npu_ops.integrations.transformers.v4.cache import CompressedCache
 except ImportError as error:
     try:
         check_release()
@@ -15,4 +16,4 @@ except ImportError as error:
         raise ImportError(str(cause)) from error
     raise
 
-__all__ = ["LatentCache", "ModelCache", "load_fp8", "patch", "unpatch"]
+__all__ = ["CompressedCache", "LatentCache", "ModelCache", "load_fp8", "patch", "unpatch"]

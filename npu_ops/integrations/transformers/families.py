@@ -35,6 +35,11 @@ class Family(NamedTuple):
 _FAMILIES = {
     "deepseek_v32": Family(),
     "glm_moe_dsa": Family(interleaved_index_rope=True, shares_top_k=True),
+    "deepseek_v4": Family(
+        patch_layers="v4.patching:patch_layers",
+        cache="v4.cache:CompressedCache",
+        decode="v4.patching:decode",
+    ),
     "axk2": Family(queries=projections.axk2),
     "dots3_note": Family(
         interleaved_index_rope=True,

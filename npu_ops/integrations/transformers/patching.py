@@ -24,13 +24,15 @@ _FORWARD_ARGUMENTS = (
 def patch(model: Model, *, index_dtype: torch.dtype | None = None) -> Model:
     """Run a model's sparse attention on npu_ops, with the weights that it has.
 
-    The model is changed in place, and from then on keeps its state in a `LatentCache`.
+    The model is changed in place, and from then on keeps its state in a `LatentCache`, or if it
+    is a DeepSeek-V4 in a `CompressedCache`.
 
     Args:
-        model: Of type `deepseek_v32`, `glm_moe_dsa`, `axk2`, `hy_v4`, `dots3_note` or
-            `mistral_large4`, or a wrapper around one. Patching it again changes `index_dtype`.
+        model: Of type `deepseek_v32`, `deepseek_v4`, `glm_moe_dsa`, `axk2`, `hy_v4`, `dots3_note`
+            or `mistral_large4`, or a wrapper around one. Patching it again changes `index_dtype`.
         index_dtype: torch.int8 or torch.float8_e4m3fn quantises the indexer, which is faster and
-            may change tokens. None keeps the model's dtype.
+            may change tokens. None keeps the model's dtype. DeepSeek-V4 also takes
+            torch.float4_e2m1fn_x2, for MXFP4.
 
     Raises:
         ParametersInvalid: For another model or dtype, or an attention whose code was replaced,

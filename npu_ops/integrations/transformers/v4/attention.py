@@ -1,0 +1,184 @@
+"""A V4 layer's attention on our ops: cache the new rows, and attend to the window and entries."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+import npu_ops
+from npu_ops._core import checks
+from npu_ops.integrations.transformers import attachments, limits
+from npu_ops.integrations.transformers.v4 import compressor, indexer, window
+from npu_ops.integrations.transformers.v4.cache import CompressedCache, Filling
+from npu_ops.integrations.transformers.v4.passes import Piece
+from npu_ops.integrations.transformers.v4.rope import Rope
+
+_ITEMS_AT_ONCE = 1 << 24  # a prompt goes through in pieces whose widest tensor is this large
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def forward(
+    index_dtype: torch.dtype | None,
+    module: Any,
+    hidden_states: Tensor,
+    position_embeddings: dict[str, tuple[Tensor, Tensor]],
+    position_ids: Tensor,
+    attention_mask: dict[str, Tensor | None] | None,
+    cache: object = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    limits.check_options(module, options)
+    old_name, masks = options.pop("past_key_values", None), attention_mask or {}
+    cache, layer = old_name if cache is None else cache, module.layer_idx
+    if cache is None:
+        cache, layer = CompressedCache._for_one_call(module, hidden_states, index_dtype), 0
+    if not isinstance(cache, CompressedCache):
+        expected = "None or a CompressedCache, since the model is patched"
+        checks.refuse("cache", expected, type(cache).__name__)
+    if (counts := masks.get("compression")) is None and masks.get("sliding_attention") is not None:
+        checks.refuse("attention_mask", "one of shape [batch, tokens]", "one for pairs of tokens")
+
+    def run(filling: Filling) -> tuple[Tensor, None]:
+        with torch.no_grad():
+            kind = module.rope_layer_type
+            rope = filling.shared.rope(kind, position_embeddings[kind])
+            out = _Call(filling, cache, position_ids, options).run(hidden_states, rope)
+        return limits.without_backward(out, hidden_states, module), None
+
+    return cache._fill(module, layer, counts, hidden_states, run)
+
+
+class _Call:
+    """One layer's part of a forward pass. Tensors are [batch, tokens, ...]."""
+
+    def __init__(
+        self,
+        filling: Filling,
+        cache: CompressedCache,
+        position_ids: Tensor,
+        options: dict[str, Any],
+    ) -> None:
+        self.module, self.shared, self.kept = filling
+        self._cache, self._position_ids, self._options = cache, position_ids, options
+        own = self._compressor = self.module.compressor
+        index = self._indexer = None if own is None else own.indexer
+        # A module that has anything attached is called, and may edit what it returns.
+        self._calls_compressor = not (own is None or _is_fused(own, compressor.can_fuse))
+        self._calls_indexer = not (index is None or _is_fused(index, indexer.can_fuse))
+
+    def run(self, hidden: Tensor, rope: Rope) -> Tensor:
+        module, shared, kept = self.module, self.shared, self.kept
+        compressed_query = _normalised(module.q_a_norm, module.q_a_proj(hidden))
+        rows = rope.turn_(_normalised(module.kv_norm, module.kv_proj(hidden)).unsqueeze(2))
+        rows = shared.whole.pack(rows).reshape(-1, 1, module.head_dim).to(kept.window.pages.dtype)
+        recent = window.write(kept.window, shared, rows)
+        if kept.compressor is not None and not self._calls_compressor:
+            compressor.compress(self._compressor, kept.compressor, shared, hidden)
+            if kept.indexer is not None and not self._calls_indexer:
+                compressor.compress(self._indexer, kept.indexer, shared, hidden)
+
+        tokens, step = hidden.shape[1], self._piece_size(hidden)
+        pieces = [shared.piece(x, min(x + step, tokens)) for x in range(0, tokens, step)]
+        outs = [
+            self._attend(x, recent, x.of(hidden), x.of(compressed_query), Rope(x.of(rope.turns)))
+            for x in pieces
+        ]
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
+
+    def _piece_size(self, hidden: Tensor) -> int:
+        module, (rows, tokens, _) = self.module, hidden.shape
+        widest = module.num_heads * module.head_dim
+        if self._indexer is not None:
+            index = self._indexer
+            widest = max(widest, index.num_heads * index.head_dim, index.index_topk)
+        step = max(1, _ITEMS_AT_ONCE // (rows * widest))
+        # Hooks and adapters must see the whole prompt in one call, as they do in the stock model.
+        parts = (part for part in module.modules() if part is not module)
+        return step if step < tokens and all(map(attachments.is_stock, parts)) else tokens
+
+    def _attend(
+        self,
+        piece: Piece,
+        recent: tuple[Tensor, Tensor],
+        hidden: Tensor,
+        compressed_query: Tensor,
+        rope: Rope,
+    ) -> Tensor:
+        module, (pages, table) = self.module, recent
+        query = module.q_b_proj(compressed_query).unflatten(-1, (-1, module.head_dim))
+        query = rope.turn_(_normalised(module.q_b_norm, query, heads_first=True))
+        sources = self._entries(piece, hidden, compressed_query, rope)
+        edited = self._calls_compressor or self._calls_indexer  # so it may look ahead
+        if edited or piece.has_short_windows(module.sliding_window):
+            table = table.clamp(min=0)  # with indices, the op wants a page for every entry
+            sources["window_indices"] = piece.window_indices(module.sliding_window)
+        out = npu_ops.compressed_attention(
+            piece.pack(query),
+            pages,
+            module.scaling,
+            window_size=module.sliding_window,
+            window_table=table,
+            query_lens=piece.query_lens,
+            key_lens=piece.key_lens,
+            layout=piece.layout,
+            causal=not edited,
+            sinks=module.sinks.detach(),
+            **sources,
+        )
+        out = rope.turn_(piece.unpack(out), back=True)
+        grouped = module.o_a_proj(out.view(*out.shape[:2], module.config.o_groups, -1))
+        projected: Tensor = module.o_b_proj(grouped.flatten(2))
+        return projected
+
+    def _entries(
+        self, piece: Piece, hidden: Tensor, compressed_query: Tensor, rope: Rope
+    ) -> dict[str, Any]:
+        """Return the attention's arguments for its second source."""
+        shared, kept = self.shared, self.kept
+        if kept.compressor is None:
+            return {}
+        ratio, indices = self._compressor.compress_rate, None
+        pages, table = kept.compressor.entries.pages, shared.table(kept.compressor.entries.group)
+        if self._calls_compressor:
+            entries, chosen = self._call(self._compressor, hidden, compressed_query)
+            pages = entries.transpose(1, 2).to(pages.dtype)  # a page for each sequence
+            table = torch.arange(len(pages), dtype=torch.int32, device=pages.device)[:, None]
+            every = torch.arange(chosen.shape[-1], dtype=torch.int32, device=pages.device)
+            indices = self._finished(every.where(chosen, -1), ratio)
+        elif self._calls_indexer:
+            chosen = self._call(self._indexer, hidden, compressed_query).sort().values
+            chosen[..., 1:].masked_fill_(chosen.diff() == 0, -1)  # stock makes a mask of them
+            indices = self._finished(chosen, ratio)
+        elif kept.indexer is not None:
+            # Any order will do: a CPU saves a sort by rising position, and a device by score.
+            inputs = hidden, compressed_query, rope, not hidden.is_cpu
+            indices = indexer.select(self._indexer, kept.indexer, shared, piece, *inputs)
+        source = {"compressed": pages, "block_table": table, "compress_ratio": ratio}
+        return source | {"indices": indices}
+
+    def _call(self, part: Any, hidden: Tensor, compressed_query: Tensor) -> Any:
+        inputs = hidden, compressed_query, self._position_ids, self.shared.counts
+        return part(*inputs, self._cache, **self._options)
+
+    def _finished(self, indices: Tensor, ratio: int) -> Tensor:
+        """Put a module's [batch, tokens, k] in the ops' layout, with only entries that exist."""
+        whole = self.shared.whole
+        missing = (indices < 0) | (indices >= whole.key_lens[:, None, None] // ratio)
+        return whole.pack(indices.masked_fill(missing, -1)[:, :, None])
+
+
+def _is_fused(module: Any, can_fuse: Callable[[Any], bool]) -> bool:
+    return attachments.is_stock(module) and can_fuse(module)
+
+
+def _normalised(norm: Any, x: Tensor, heads_first: bool = False) -> Tensor:
+    """Return a contiguous tensor of our own, which rope may turn in place."""
+    if not (attachments.is_stock(norm) and type(norm).__name__.startswith("DeepseekV4")):
+        out: Tensor = norm(x.transpose(1, 2)).transpose(1, 2) if heads_first else norm(x)
+        return out.clone(memory_format=torch.contiguous_format)
+    gain = getattr(norm, "weight", None)
+    if gain is None or gain.dtype == x.dtype:
+        return rms_norm(x, x.shape[-1:], gain, norm.variance_epsilon)
+    return rms_norm(x.float(), x.shape[-1:], gain.float(), norm.variance_epsilon).to(x.dtype)

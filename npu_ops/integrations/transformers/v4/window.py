@@ -1,0 +1,39 @@
+"""Writes a layer's new rows to its sliding window."""
+
+import torch
+from torch import Tensor
+
+import npu_ops
+from npu_ops.integrations.transformers.v4.passes import Pass
+from npu_ops.integrations.transformers.v4.streams import Stream
+
+
+def write(window: Stream, shared: Pass, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Cache [real tokens, 1, D]. Return the pages and the table that the new tokens attend to."""
+    pages, table = window.pages, shared.table(window.group)
+    slots, keeps_all = shared.slots(window.group)
+    npu_ops.write_cache(pages, slots, rows)
+    return (pages, table) if keeps_all else _for_a_long_prompt(window, shared, rows)
+
+
+def _for_a_long_prompt(window: Stream, shared: Pass, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The pool keeps only the prompt's end, so each layer in turn puts all of it in pages."""
+    group, span, size = window.group, shared.span, window.group.layout.page_size
+    table = torch.full(shared.table(group).shape, -1, dtype=torch.int32)
+    slots, old, places, count = [], [], [], 0
+    for seq, (start, end) in enumerate(zip(span.starts, span.ends, strict=True)):
+        first, new, last = (
+            group.kind.first_needed(start) // size,
+            -(-start // size),
+            -(-end // size),
+        )
+        table[seq, first:last] = torch.arange(count, count + last - first)
+        slots.append(torch.arange(start, end) + (count - first) * size)
+        old += group.table.of(seq).pages[first:new]
+        places += range(count, count + new - first)
+        count += last - first
+    pages = rows.new_empty(count, size, *rows.shape[1:])
+    if old:
+        pages[places] = window.pages[old]
+    npu_ops.write_cache(pages, torch.cat(slots).to(rows.device), rows)
+    return pages, table.to(rows.device)
