@@ -11,7 +11,7 @@ from npu_ops.backends.triton.views import Value
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def up_to_power_of_two(size: Value) -> Value:
 def to_codes(x: Value, dtype: tl.constexpr) -> Value:
     """Round what is within range to int8 or fp8. NaN becomes 0 or 0x7F."""
     if dtype == tl.int8:
-        codes = bits_of(tl.where(x == x, x, 0.0) + _ROUNDER).to(tl.int8)
+        codes = bits_of(tl.where(x == x, x, 0.0) + ROUNDER).to(tl.int8)
     elif INTERPRETED:
         codes = _fp8_from_bits(x, dtype.fp_mantissa_width, dtype.exponent_bias)
         codes = tl.where(x == x, codes, 0x7F).to(tl.int8).to(dtype, bitcast=True)
@@ -137,7 +137,7 @@ def to_codes(x: Value, dtype: tl.constexpr) -> Value:
 def _fp8_from_bits(x: Value, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> Value:
     size, dropped = size_bits(x, False), 23 - MANTISSA
     normal = (size + (1 << dropped - 1) - 1 + (size >> dropped & 1)) >> dropped
-    subnormal = bits_of(tl.abs(x) * 2.0 ** (BIAS - 1 + MANTISSA) + _ROUNDER)
+    subnormal = bits_of(tl.abs(x) * 2.0 ** (BIAS - 1 + MANTISSA) + ROUNDER)
     code = tl.where(tl.abs(x) < 2.0 ** (1 - BIAS), subnormal, normal - (127 - BIAS << MANTISSA))
     return (code | bits_of(x) >> 31 << 7).to(tl.int8)
 

@@ -18,6 +18,7 @@ class Side(NamedTuple):
     capacity: int
     page_size: tl.constexpr
     packed: tl.constexpr
+    ratio: tl.constexpr
 
 
 class Batch(NamedTuple):
@@ -26,6 +27,7 @@ class Batch(NamedTuple):
     keys: Side
     ranges: View | None
     causal: tl.constexpr
+    window: tl.constexpr  # 0 for none
 
 
 def batch_of(batch: layout.Batch) -> Batch:
@@ -33,7 +35,7 @@ def batch_of(batch: layout.Batch) -> Batch:
         views = small_view(given.lens), small_view(given.table)
         sizes = unspecialised(given.outer), unspecialised(given.capacity)
         page_size = 0 if given.table is None else given.inner
-        return Side(*views, *sizes, tl.constexpr(page_size), tl.constexpr(given.packed))
+        return Side(*views, *sizes, *map(tl.constexpr, (page_size, given.packed, given.ratio)))
 
     sides = side(batch.queries), side(batch.keys)
     return Batch(
@@ -41,15 +43,26 @@ def batch_of(batch: layout.Batch) -> Batch:
         *sides,
         small_view(batch.key_ranges),
         tl.constexpr(batch.causal),
+        tl.constexpr(batch.window or 0),
     )
 
 
 @triton.jit
-def _length(side: Side, request: Value, mask: Value) -> Value:
+def length_of(side: Side, request: Value, mask: Value) -> Value:
+    """In tokens. An unfinished group of them needs no row."""
     length = restored(side.capacity)
+    if side.ratio > 1:
+        length = (length.to(tl.int64) + 1) * side.ratio - 1
     if side.lens is not None:
         length = tl.minimum(tl.maximum(tl.load(at(side.lens, request), mask, 0), 0), length)
     return length.to(tl.int64)
+
+
+@triton.jit
+def _rows_for(side: Side, tokens: Value) -> Value:
+    if side.ratio > 1:
+        tokens //= side.ratio.value
+    return tokens
 
 
 @triton.jit
@@ -63,14 +76,14 @@ def find_query(batch: Batch, row: Value, lanes: Value) -> Value:
         so_far = first_row
         for first in range(0, requests, lanes.shape[0]):
             some = first + lanes
-            lens = _length(batch.queries, some, some < requests)
+            lens = length_of(batch.queries, some, some < requests)
             earlier = (so_far + tl.cumsum(lens, 0) <= inner) & (some < requests)
             so_far += tl.sum(lens)
             request += tl.sum(earlier.to(tl.int32))
             first_row += tl.sum(tl.where(earlier, lens, 0))
             if batch.keys.packed:
-                first_key += tl.sum(_length(batch.keys, some, earlier))
-    left = first_row + _length(batch.queries, request, request < requests) - inner
+                first_key += tl.sum(_rows_for(batch.keys, length_of(batch.keys, some, earlier)))
+    left = first_row + length_of(batch.queries, request, request < requests) - inner
     return outer, inner, request, left, first_key
 
 
@@ -79,8 +92,8 @@ def first_query(batch: Batch, request: Value, lanes: Value) -> Value:
     """Return a packed request's first row, or -1 if it has none. Padding is a last request."""
     row, requests = tl.cast(0, tl.int64), restored(batch.requests)
     for first in range(0, request, lanes.shape[0]):
-        row += tl.sum(_length(batch.queries, first + lanes, first + lanes < request))
-    length = _length(batch.queries, request, request < requests)
+        row += tl.sum(length_of(batch.queries, first + lanes, first + lanes < request))
+    length = length_of(batch.queries, request, request < requests)
     return tl.where((length > 0) | (request == requests), row, -1)
 
 
@@ -90,9 +103,12 @@ def visible_keys(
 ) -> Value:
     """Return the start and end of the keys that queries see, given what `find_query` returns."""
     start = 0 * left
-    end = start + _length(batch.keys, request, request < restored(batch.requests))
+    end = start + length_of(batch.keys, request, request < restored(batch.requests))
     if batch.causal:
         end -= left - 1
+    end = _rows_for(batch.keys, end)
+    if batch.window > 0:
+        start = tl.maximum(end - batch.window, 0)
     if batch.keys.packed:
         end = tl.minimum(end, restored(batch.keys.capacity) - first_key)
     if batch.ranges is not None:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from npu_ops.backends.triton.indexer.ranks import ABSENT_BITS, INT32_MAX
+from npu_ops.backends.triton.microscaling import load_mxfp4
 from npu_ops.backends.triton.numbers import NAN_BITS, bits_of, from_bits, load_float
 from npu_ops.backends.triton.rows import Batch, find_keys, find_query, first_query, visible_keys
 from npu_ops.backends.triton.views import Value, View, at, restored
@@ -32,6 +33,7 @@ class Form(NamedTuple):
     padded_width: tl.constexpr
     tile: tl.constexpr  # keys
     tokens: tl.constexpr  # in a group
+    is_mxfp4: tl.constexpr
 
 
 class Wave(NamedTuple):
@@ -147,8 +149,14 @@ def load_queries(
 ) -> Value:
     """A product's columns are the heads of `count` tokens, side by side."""
     tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
-    real = (tokens < count) & (heads < form.heads) & (channels < form.width)
-    return tl.load(at(given.query, outer, inner + tokens, heads, channels), real, other=0.0)
+    real = (tokens < count) & (heads < form.heads)
+    if form.is_mxfp4:
+        row = outer, inner + tokens, heads, real
+        queries = load_mxfp4(given.query, given.query_scale, *row, form.width, form.padded_width)
+    else:
+        real &= channels < form.width
+        queries = tl.load(at(given.query, outer, inner + tokens, heads, channels), real, other=0.0)
+    return queries
 
 
 @triton.jit
@@ -158,7 +166,7 @@ def load_factors(
     tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
     real = (tokens < count) & (heads < form.heads)
     factors = load_float(at(given.weights, outer, inner + tokens, heads), real)
-    if given.query_scale is not None:
+    if given.query_scale is not None and not form.is_mxfp4:
         factors *= load_float(at(given.query_scale, outer, inner + tokens, heads), real)
     if given.rounding == "ascend":
         factors = factors.to(tl.float16).to(tl.float32) * 2048

@@ -17,10 +17,12 @@ from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_
 from npu_ops.backends.triton.indexer import groups, topk
 from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
 from npu_ops.backends.triton.launch_cache import launch, scratch
+from npu_ops.backends.triton.microscaling import in_words, load_mxfp4, scales_to_load
 from npu_ops.backends.triton.numbers import dot, load_float
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys
 from npu_ops.backends.triton.runtime import gpu_of, has_gluon
 from npu_ops.backends.triton.views import Value, at, ceil_div, padded, restored, unspecialised
+from npu_ops.formats.keys import MXFP4
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
 _MOST_SPANS = 65535  # a grid's second axis
@@ -60,13 +62,17 @@ def _score(
                 present = seen & (lanes < tl.where(paged, form.tile, 0))
             else:
                 page, slot, present = find_keys(batch.keys, request, first_key, positions, seen)
-            address = at(given.key, page[:, None], slot[:, None], 0, channels)
-            tile = tl.load(address, present[:, None] & (channels < form.width), other=0.0)
-            if given.key_scale is not None:
-                scales = load_float(at(given.key_scale, page, slot), present)
+            if form.is_mxfp4:
+                row = page[:, None], slot[:, None], 0, present[:, None]
+                tile = load_mxfp4(given.key, given.key_scale, *row, form.width, form.padded_width)
+            else:
+                address = at(given.key, page[:, None], slot[:, None], 0, channels)
+                tile = tl.load(address, present[:, None] & (channels < form.width), other=0.0)
+                if given.key_scale is not None:
+                    scales = load_float(at(given.key_scale, page, slot), present)
             dots = dot(tile, tl.trans(queries), None, given.rounding == "fast")
             results = groups.head_sums(given, form, dots, factors, columns)
-            if given.key_scale is not None:
+            if given.key_scale is not None and not form.is_mxfp4:
                 results *= scales[:, None]
             results = groups.as_stored(results, present[:, None], ranges is not None)
             own = (positions[:, None] >= starts) & (positions[:, None] < ends)
@@ -74,7 +80,7 @@ def _score(
 
 
 def _unsupported_reason(call: IndexerCall) -> str | None:
-    _, _, heads, width = call.inputs.query.shape
+    heads, width = call.inputs.query.shape[2], call.inputs.format.width_of(call.inputs.query)
     return first_reason(
         unsupported("query's heads", heads, Sizes(128)),
         unsupported("query's channels", width, Sizes(min(256, 512 // call.inputs.query.itemsize))),
@@ -85,7 +91,7 @@ def _unsupported_reason(call: IndexerCall) -> str | None:
 @kernel(
     *SELECTING_OPS,
     "lightning_indexer_scores",
-    supports=INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores"},
+    supports=INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores", "compress_ratio"},
     unsupported_reason=_unsupported_reason,
 )
 def run(call: IndexerCall) -> None:
@@ -94,14 +100,7 @@ def run(call: IndexerCall) -> None:
     inputs, batch, device = call.inputs, call.inputs.batch, call.device
     tokens, capacity = batch.queries.inner, batch.keys.capacity
     rows, form = batch.queries.outer * tokens, _form_for(inputs)
-    weights, query_scale, key_scale = (
-        views.small_view(upcast_fp8(x))
-        for x in (inputs.weights, inputs.query_scale, inputs.key_scale)
-    )
-    assert weights is not None
-    query, key = views.bulk_view(inputs.query), views.bulk_view(inputs.key)
-    given = Operands(query, key, weights, query_scale, key_scale, tl.constexpr(inputs.rounding))
-    chosen, arguments = _kernel_for(inputs, form), (batch_of(batch), given, form)
+    chosen, arguments = _kernel_for(inputs, form), (batch_of(batch), _operands(inputs), form)
 
     def score(scores: Tensor, ranges: Tensor | None, first_row: int, all_taken: int) -> None:
         wave = Wave(*map(unspecialised, (first_row, len(scores), all_taken)))
@@ -129,6 +128,19 @@ def run(call: IndexerCall) -> None:
         first += count
 
 
+def _operands(inputs: IndexerInputs) -> Operands:
+    rows, scales = (inputs.query, inputs.key), (inputs.query_scale, inputs.key_scale)
+    if inputs.format == MXFP4:
+        query, key = (views.bulk_view(in_words(x)) for x in rows)
+        query_scale, key_scale = map(scales_to_load, scales)
+    else:
+        query, key = (views.bulk_view(x) for x in rows)
+        query_scale, key_scale = (views.small_view(upcast_fp8(x)) for x in scales)
+    weights = views.small_view(upcast_fp8(inputs.weights))
+    assert weights is not None
+    return Operands(query, key, weights, query_scale, key_scale, tl.constexpr(inputs.rounding))
+
+
 def _in_whole_words(halves: Tensor, packed: bool) -> bool:
     return not packed and halves.data_ptr() % 4 == halves.shape[1] % 2 == halves.stride(0) % 2 == 0
 
@@ -137,6 +149,7 @@ def _suits_hopper(inputs: IndexerInputs) -> bool:
     key, scales, keys = inputs.key, inputs.key_scale, inputs.batch.keys
     return (
         has_gluon(gpu_of(key.device))
+        and inputs.format != MXFP4
         and (key.itemsize, key.shape[3], key.stride(1), key.stride(3)) == (1, 128, 128, 1)
         and key.data_ptr() % 16 == key.stride(0) % 16 == 0
         and (keys.table is None or keys.inner % 64 == 0)
@@ -147,8 +160,14 @@ def _suits_hopper(inputs: IndexerInputs) -> bool:
     )
 
 
+def _channel_bytes(inputs: IndexerInputs) -> int:
+    """In shared memory, where MXFP4 becomes bfloat16."""
+    return 2 if inputs.format == MXFP4 else inputs.query.itemsize
+
+
 def _form_for(inputs: IndexerInputs) -> Form:
-    (outer, inner, heads, width), size = inputs.query.shape, inputs.query.itemsize
+    (outer, inner, heads, _), size = inputs.query.shape, _channel_bytes(inputs)
+    width = inputs.format.width_of(inputs.query)
     padded_heads, padded_width = padded(heads, 16), padded(width, 32)
     typical = min(4, padded(ceil_div(outer * inner, inputs.batch.requests)))
     # A product's columns are limited by registers, and the queries by shared memory.
@@ -156,7 +175,7 @@ def _form_for(inputs: IndexerInputs) -> Form:
     tokens = max(1, min(columns // padded_heads, typical))
     tile = min(64, 16384 // (padded_width * size))
     sizes = heads, width, padded_heads, padded_width, tile, tokens
-    return Form(*map(tl.constexpr, sizes))
+    return Form(*map(tl.constexpr, (*sizes, inputs.format == MXFP4)))
 
 
 class _Kernel(NamedTuple):

@@ -1,0 +1,147 @@
+"""e8m0 scales and MXFP4 values. Triton has neither dtype, so kernels take them as integers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from npu_ops.backends.triton.numbers import (
+    INTERPRETED,
+    NAN_BITS,
+    ROUNDER,
+    bits_of,
+    from_bits,
+    load_float,
+    narrowed,
+    size_bits,
+    store_float,
+    up_to_power_of_two,
+    widened,
+)
+from npu_ops.backends.triton.views import Value, View, at, small_view
+from npu_ops.formats import mxfp4
+
+_LARGEST = tl.constexpr(mxfp4.LARGEST)
+_WORDS_A_GROUP = tl.constexpr(mxfp4.GROUP // 8)
+
+
+def _starts_on_words(rows: Tensor) -> bool:
+    *strides, last = rows.stride()
+    return last == 1 and all(x % 4 == 0 for x in (rows.data_ptr(), rows.storage_offset(), *strides))
+
+
+def in_words(codes: Tensor) -> Tensor:
+    """Return MXFP4 rows as int32. They are copied only if they do not start on whole words."""
+    if not _starts_on_words(codes):
+        codes = codes.clone(memory_format=torch.contiguous_format)
+    return codes.view(torch.int32)
+
+
+def scales_to_load(scales: Tensor | None) -> View | None:
+    """e8m0 goes as int32 if it can, since Triton prefetches no load of under 4 bytes.
+
+    A row of 7 is then read with the spare byte that follows it.
+    """
+    if scales is None or scales.dtype != torch.float8_e8m0fnu:
+        return small_view(scales)
+    rows = scales.view(torch.uint8)
+    if not _starts_on_words(rows) or rows.untyped_storage().nbytes() % 4:
+        return small_view(rows)
+    shape = *rows.shape[:-1], rows.shape[-1] + -rows.shape[-1] % 4
+    return small_view(rows.as_strided(shape, rows.stride()).view(torch.int32))
+
+
+def scales_to_store(scales: Tensor | None) -> View | None:
+    return small_view(scales if scales is None or scales.itemsize > 1 else scales.view(torch.uint8))
+
+
+@triton.jit
+def load_scale(
+    scales: View, outer: Value, inner: Value, head: Value, group: Value, mask: Value
+) -> Value:
+    """Return float32, from floats or from e8m0."""
+    stored: tl.constexpr = scales.base.dtype.element_ty
+    if stored == tl.int32:
+        word = tl.load(at(scales, outer, inner, head, group // 4), mask, 0)
+        scale = _from_e8m0(word >> group % 4 * 8 & 0xFF)
+    elif stored == tl.uint8:
+        scale = _from_e8m0(tl.load(at(scales, outer, inner, head, group), mask, 0).to(tl.int32))
+    else:
+        scale = load_float(at(scales, outer, inner, head, group), mask)
+    return scale
+
+
+@triton.jit
+def _from_e8m0(exponent: Value) -> Value:
+    return from_bits(tl.where(exponent == 0xFF, NAN_BITS, tl.maximum(exponent << 23, 1 << 22)))
+
+
+@triton.jit
+def store_scale(address: Value, scale: Value, mask: Value) -> None:
+    """For e8m0, it must be a normal power of two."""
+    if address.dtype.element_ty == tl.uint8:
+        tl.store(address, (bits_of(scale) >> 23).to(tl.uint8), mask)
+    else:
+        store_float(address, scale, mask)
+
+
+@triton.jit
+def _bfloat16_product(a: Value, b: Value) -> Value:
+    if INTERPRETED:  # noqa: SIM108 (this one is decided when compiling)
+        product = narrowed(widened(a) * widened(b), tl.bfloat16)
+    else:
+        product = a * b
+    return product
+
+
+@triton.jit
+def _two_codes(words: Value, FIRST: tl.constexpr) -> Value:
+    """Return 2 ** -126 times the values of the nibbles FIRST and FIRST + 4, on a new axis.
+
+    One multiplication moves the signs and the sizes of both to their places in a bfloat16.
+    """
+    spread: tl.constexpr = (1 << 12 | 1 << 6) >> FIRST % 2 * 4
+    bits = (words >> FIRST // 2 * 8 & 0x000F000F << FIRST % 2 * 4) * spread & ~0x7E3F7E3F
+    return tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def load_mxfp4(
+    codes: View,
+    scales: View,
+    outer: Value,
+    inner: Value,
+    head: Value,
+    mask: Value,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> Value:
+    """Take indices and a mask that broadcast to [n, 1], and return exact bfloat16 [n, LANES].
+
+    Each 8 channels come in the order 0, 4, 1, 5, 2, 6, 3, 7, which no dot product of two rows sees.
+    """
+    places = tl.arange(0, LANES // 8)[None, :]
+    in_row = mask & (places < WIDTH // 8)
+    words = tl.load(at(codes, outer, inner, head, places), in_row, 0)
+    scale = load_scale(scales, outer, inner, head, places // _WORDS_A_GROUP, in_row)
+    even = tl.join(_two_codes(words, 0), _two_codes(words, 2))
+    odd = tl.join(_two_codes(words, 1), _two_codes(words, 3))
+    tiny = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))
+    tiny = tl.reshape(tiny, [words.shape[0], words.shape[1], 8])
+    values = _bfloat16_product(tiny, narrowed(tl.full([1], 2.0**126, tl.float32), tl.bfloat16))
+    values = _bfloat16_product(values, narrowed(scale, tl.bfloat16)[:, :, None])
+    return tl.reshape(values, [words.shape[0], LANES])
+
+
+@triton.jit
+def mxfp4_codes(x: Value) -> Value:
+    """Return float32 [groups, 32] as uint8 [groups, 16], and the scales as [groups, 1]."""
+    amax = from_bits(tl.max(size_bits(x, True), 1, keep_dims=True))
+    scale = up_to_power_of_two(tl.maximum(amax, _LARGEST * 2.0**-126) * (1 / _LARGEST))
+    x = tl.where(x == x, x, 0.0)
+    size = tl.minimum(tl.abs(x) * from_bits((254 << 23) - bits_of(scale)), _LARGEST)
+    # The step between neighbours is 0.5 below 2, then 1 below 4, and then 2.
+    steps = tl.where(size < 2, size * 2, tl.where(size < 4, size, size * 0.5))
+    codes = (bits_of(steps + ROUNDER) & 7) + tl.where(size < 2, 0, tl.where(size < 4, 2, 4))
+    even, odd = tl.split(tl.reshape(codes | bits_of(x) >> 28 & 8, [x.shape[0], x.shape[1] // 2, 2]))
+    return (even | odd << 4).to(tl.uint8), scale
