@@ -75,6 +75,17 @@ def dot(a: Value, b: Value, total: Value = None, FAST: tl.constexpr = False) -> 
 
 
 @triton.jit
+def hadamard(x: Value, LOG_WIDTH: tl.constexpr) -> Value:
+    signs = (1 - 2 * tl.arange(0, 2))[None, :, None].to(tl.float32)
+    for level in tl.static_range(LOG_WIDTH):
+        pairs = tl.reshape(x, [x.numel >> level + 1, 2, 1 << level])
+        sums = tl.sum(pairs, 1, keep_dims=True)
+        differences = tl.sum(pairs * signs, 1, keep_dims=True)
+        x = tl.reshape(tl.where(signs > 0, sums, differences), x.shape)
+    return x * 2.0 ** (-LOG_WIDTH / 2)
+
+
+@triton.jit
 def divided(x: Value, divisor: Value) -> Value:
     """Triton's own `/` is approximate."""
     x, divisor = tl.broadcast(x, tl.cast(divisor, tl.float32))

@@ -30,17 +30,18 @@ class Batch(NamedTuple):
     window: tl.constexpr  # 0 for none
 
 
-def batch_of(batch: layout.Batch) -> Batch:
-    def side(given: layout.Placement) -> Side:
-        views = small_view(given.lens), small_view(given.table)
-        sizes = unspecialised(given.outer), unspecialised(given.capacity)
-        page_size = 0 if given.table is None else given.inner
-        return Side(*views, *sizes, *map(tl.constexpr, (page_size, given.packed, given.ratio)))
+def side_of(given: layout.Placement) -> Side:
+    views = small_view(given.lens), small_view(given.table)
+    sizes = unspecialised(given.outer), unspecialised(given.capacity)
+    page_size = 0 if given.table is None else max(1, given.inner)
+    return Side(*views, *sizes, *map(tl.constexpr, (page_size, given.packed, given.ratio)))
 
-    sides = side(batch.queries), side(batch.keys)
+
+def batch_of(batch: layout.Batch) -> Batch:
     return Batch(
         unspecialised(batch.requests),
-        *sides,
+        side_of(batch.queries),
+        side_of(batch.keys),
         small_view(batch.key_ranges),
         tl.constexpr(batch.causal),
         tl.constexpr(batch.window or 0),

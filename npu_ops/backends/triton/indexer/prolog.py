@@ -8,9 +8,15 @@ import triton.language as tl
 from npu_ops._core.constraints import Sizes, unsupported
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.triton import views
-from npu_ops.backends.triton.kv_cache import find_slot
+from npu_ops.backends.triton.kv_cache.slots import find_slot
 from npu_ops.backends.triton.launch_cache import launch
-from npu_ops.backends.triton.numbers import deepseek_codes, divided, load_float, store_float
+from npu_ops.backends.triton.numbers import (
+    deepseek_codes,
+    divided,
+    hadamard,
+    load_float,
+    store_float,
+)
 from npu_ops.backends.triton.views import Value, View, at, ceil_div, padded, unspecialised
 from npu_ops.ops.indexer.calls import PROLOG_OPTIONS, PrologCall
 
@@ -29,20 +35,9 @@ class _Form(NamedTuple):
 
 
 @triton.jit
-def _hadamard(x: Value, LOG_WIDTH: tl.constexpr) -> Value:
-    signs = (1 - 2 * tl.arange(0, 2))[None, :, None].to(tl.float32)
-    for level in tl.static_range(LOG_WIDTH):
-        pairs = tl.reshape(x, [x.numel >> level + 1, 2, 1 << level])
-        sums = tl.sum(pairs, 1, keep_dims=True)
-        differences = tl.sum(pairs * signs, 1, keep_dims=True)
-        x = tl.reshape(tl.where(signs > 0, sums, differences), x.shape)
-    return x * 2.0 ** (-LOG_WIDTH / 2)
-
-
-@triton.jit
 def _write(x: Value, form: _Form, address: Value, scale_address: Value, rows_mask: Value) -> None:
     if form.hadamard:
-        x = _hadamard(x, form.log_lanes.value)
+        x = hadamard(x, form.log_lanes.value)
     mask = rows_mask & (tl.arange(0, x.shape[1])[None, :] < form.width)
     if scale_address is None:
         store_float(address, x, mask)

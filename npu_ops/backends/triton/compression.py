@@ -1,0 +1,252 @@
+"""The compressor, in two launches: the first pools and only reads, and the second writes.
+
+The rows are cut at each multiple of the ratio, and where a request starts. A program takes one such
+*stretch*, in which at most one token finishes an entry. So no grid depends on the lengths.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from npu_ops._core.constraints import Sizes, unsupported
+from npu_ops.backends.interface import kernel
+from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
+from npu_ops.backends.triton.kv_cache.write_packed import PackedCache, packed_cache, write_row
+from npu_ops.backends.triton.launch_cache import launch, scratch
+from npu_ops.backends.triton.numbers import divided, hadamard, load_float
+from npu_ops.backends.triton.rows import (
+    REQUESTS_AT_ONCE,
+    Batch,
+    Side,
+    batch_of,
+    find_keys,
+    find_query,
+    first_query,
+    length_of,
+    side_of,
+)
+from npu_ops.backends.triton.runtime import gpu_of
+from npu_ops.backends.triton.views import (
+    Value,
+    View,
+    at,
+    bulk_view,
+    ceil_div,
+    padded,
+    restored,
+    small_view,
+)
+from npu_ops.ops.compression.calls import COMPRESS_OPTIONS, CompressCall
+
+_TILE, _MOST_TOKENS_AT_ONCE, _WARPS = 4096, 128, 8
+_PROGRAMS_A_MULTIPROCESSOR = 8
+
+
+class _Tokens(NamedTuple):
+    """The new tokens, and the state that holds the earlier ones."""
+
+    values: View
+    logits: View
+    bias: View
+    state: View
+    pages: Side
+    ratio: tl.constexpr
+    series: tl.constexpr
+    width: tl.constexpr
+    at_once: tl.constexpr  # a tile's tokens
+    lanes: tl.constexpr  # and its channels
+
+
+class _Norm(NamedTuple):
+    """What turns a pooled row into an entry."""
+
+    weight: View
+    inv_freq: View
+    width: tl.constexpr
+    lanes: tl.constexpr
+    log_lanes: tl.constexpr
+    first_rotated: tl.constexpr
+    hadamard: tl.constexpr
+
+
+@triton.jit
+def _find_stretch(batch: Batch, RATIO: tl.constexpr) -> Value:
+    """Return its first row's outer and inner index, its request, that row's position, and its size.
+
+    Each packed request has one more program, for its rows before the next multiple of the ratio.
+    """
+    lanes, rows = tl.arange(0, REQUESTS_AT_ONCE), restored(batch.queries.capacity)
+    program, whole = tl.program_id(0).to(tl.int64), tl.cdiv(rows, RATIO)
+    row, most = program // whole * rows + program % whole * RATIO, tl.cast(RATIO, tl.int64)
+    if batch.queries.packed:  # noqa: SIM102 (this one is decided when compiling)
+        if program >= whole:
+            row = first_query(batch, tl.program_id(0) - whole, lanes)
+            row = tl.where((row > 0) & (row < rows), row, 0)
+            most = (most - row % most) % most
+    outer, inner, request, left, _ = find_query(batch, row, lanes)
+    position = length_of(batch.keys, request, request < restored(batch.requests)) - left
+    size = tl.maximum(tl.minimum(tl.minimum(left, most), rows - inner), 0)
+    return outer, inner, request, position, size
+
+
+@triton.jit
+def _find_entry(position: Value, size: Value, RATIO: tl.constexpr) -> Value:
+    """Return the entry that holds a stretch's first token, and whether the stretch finishes it."""
+    entry = tl.maximum(position, 0) // RATIO
+    return entry, (size > 0) & ((entry + 1) * RATIO <= position + size)
+
+
+@triton.jit
+def _load_new(
+    tokens: _Tokens, outer: Value, inner: Value, positions: Value, channels: Value, mask: Value
+) -> Value:
+    """Return the values and the biased logits, as the state keeps them."""
+    bias = load_float(at(tokens.bias, positions % tokens.ratio.value, 0, 0, channels), mask)
+    logits = load_float(at(tokens.logits, outer, inner, 0, channels), mask) + bias
+    return load_float(at(tokens.values, outer, inner, 0, channels), mask), logits
+
+
+@triton.jit
+def _find_state(tokens: _Tokens, request: Value, positions: Value, mask: Value) -> Value:
+    """Return the page and the offset of positions, and `mask` less those that are not kept."""
+    page, offset, mask = find_keys(tokens.pages, request, 0, positions, mask & (positions >= 0))
+    return page, offset, mask & (page > 0)
+
+
+@triton.jit
+def _pool(batch: Batch, tokens: _Tokens, pooled: View, PDL: tl.constexpr) -> None:
+    wait_for_previous_kernel(PDL)
+    outer, inner, request, position, size = _find_stretch(batch, tokens.ratio)
+    entry, finishes = _find_entry(position, size, tokens.ratio)
+    if finishes:
+        first_new = length_of(batch.keys, request, True) - length_of(batch.queries, request, True)
+        first_member = (entry + 1 - tokens.series) * tokens.ratio
+        step = tl.num_programs(1) * tokens.lanes
+        for first in range(tl.program_id(1) * tokens.lanes, tokens.width, step):
+            channels = first + tl.arange(0, tokens.lanes)[None, :]
+            in_row = channels < tokens.width
+            peak = tl.full([1, tokens.lanes], -float("inf"), tl.float32)
+            total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
+            for member in range(0, tokens.series * tokens.ratio, tokens.at_once):
+                members = member + tl.arange(0, tokens.at_once)[:, None]
+                positions = first_member + members
+                real = (members < tokens.series * tokens.ratio) & (positions >= 0)
+                own = members // tokens.ratio.value * tokens.width + channels
+                is_new, rows = real & (positions >= first_new), inner + (positions - position)
+                values, logits = _load_new(tokens, outer, rows, positions, own, is_new & in_row)
+                page, offset, kept = _find_state(tokens, request, positions, real & ~is_new)
+                address = at(tokens.state, page, offset, 0, own)
+                values = tl.where(is_new, values, tl.load(address, kept & in_row, 0.0))
+                address = at(tokens.state, page, offset, 0, own + tokens.series * tokens.width)
+                logits = tl.where(is_new, logits, tl.load(address, kept & in_row, -float("inf")))
+
+                earlier_peak, peak = peak, tl.maximum(peak, tl.max(logits, 0, keep_dims=True))
+                base = tl.where(peak == -float("inf"), 0.0, peak)
+                weights, decay = tl.exp(logits - base), tl.exp(earlier_peak - base)
+                total = total * decay + tl.sum(weights, 0, keep_dims=True)
+                sums = sums * decay + tl.sum(weights * values, 0, keep_dims=True)
+            tl.store(at(pooled, tl.program_id(0), 0, 0, channels), sums / total, in_row)
+
+
+@triton.jit
+def _finish_entry(norm: _Norm, pooled: View, position: Value, eps: Value) -> None:
+    """Apply the norm, rope and the Hadamard transform to this program's row, in place."""
+    channels = tl.arange(0, norm.lanes)[None, :]
+    in_row, place = channels < norm.width, channels - norm.first_rotated
+    rotates, is_first = in_row & (place >= 0), place % 2 == 0
+    partners = channels + tl.where(is_first, 1, -1)
+    x = tl.load(at(pooled, tl.program_id(0), 0, 0, channels), in_row, 0.0)
+    partner = tl.load(at(pooled, tl.program_id(0), 0, 0, partners), rotates, 0.0)
+    spread = tl.sqrt_rn(divided(tl.sum(x * x), norm.width) + eps)
+    x = divided(x, spread) * load_float(at(norm.weight, channels), in_row)
+    partner = divided(partner, spread) * load_float(at(norm.weight, partners), rotates)
+    angles = position.to(tl.float32) * load_float(at(norm.inv_freq, place // 2), rotates)
+    sine = tl.sin(angles)
+    x = tl.where(rotates, x * tl.cos(angles) + partner * tl.where(is_first, -sine, sine), x)
+    if norm.hadamard:
+        x = hadamard(x, norm.log_lanes.value)
+    tl.debug_barrier()  # threads read each other's channels, both before and after
+    tl.store(at(pooled, tl.program_id(0), 0, 0, channels), x, in_row)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _keep_tokens(tokens: _Tokens, stretch: Value, part: Value, parts: Value) -> None:
+    outer, inner, request, position, size = stretch
+    columns: tl.constexpr = tokens.series * tokens.width
+    # The pooling's tile, which has the tokens of every series, and the channels of one.
+    at_once: tl.constexpr = tokens.at_once // tokens.series
+    lanes: tl.constexpr = tokens.lanes * tokens.series
+    for token in range(0, size, at_once):
+        some = token + tl.arange(0, at_once)[:, None]
+        page, offset, kept = _find_state(tokens, request, position + some, some < size)
+        for first in range(part * lanes, columns, parts * lanes):
+            channels = first + tl.arange(0, lanes)[None, :]
+            mask = kept & (channels < columns)
+            values, logits = _load_new(tokens, outer, inner + some, position + some, channels, mask)
+            tl.store(at(tokens.state, page, offset, 0, channels), values, mask)
+            tl.store(at(tokens.state, page, offset, 0, channels + columns), logits, mask)
+
+
+@triton.jit
+def _write(
+    batch: Batch,
+    tokens: _Tokens,
+    pooled: View,
+    norm: _Norm,
+    cache: PackedCache,
+    pages: Side,
+    eps: Value,
+    PDL: tl.constexpr,
+) -> None:
+    """A stretch's first program writes its entry, and the others keep its tokens in the state."""
+    wait_for_previous_kernel(PDL)
+    stretch = _find_stretch(batch, tokens.ratio)
+    if tl.program_id(1) > 0:
+        _keep_tokens(tokens, stretch, tl.program_id(1) - 1, tl.num_programs(1) - 1)
+    else:
+        _, _, request, position, size = stretch
+        entry, finishes = _find_entry(position, size, tokens.ratio)
+        finishes &= entry < restored(pages.capacity)
+        page, offset, kept = find_keys(pages, request, 0, entry, finishes)
+        if kept:
+            _finish_entry(norm, pooled, entry * tokens.ratio, eps)
+            write_row(cache, (page, offset, 0), pooled, (tl.program_id(0), 0, 0))
+
+
+def _unsupported_reason(call: CompressCall) -> str | None:
+    return unsupported("cache's channels", call.cache.width, Sizes(_TILE))
+
+
+@kernel("compress", supports=COMPRESS_OPTIONS, unsupported_reason=_unsupported_reason)
+def run(call: CompressCall) -> None:
+    if call.has_no_work or not call.state.numel():
+        return
+    queries, width, device = call.batch.queries, call.cache.width, call.device
+    stretches = queries.outer * ceil_div(queries.inner, call.ratio)
+    stretches += call.batch.requests if queries.packed else 0
+    batch, tokens = batch_of(call.batch), _tokens(call)
+    pooled = bulk_view(scratch((stretches, 1, 1, width), torch.float32, device))
+    # With few stretches, several programs share the channels of each.
+    parts = ceil_div(_PROGRAMS_A_MULTIPROCESSOR * gpu_of(device).multiprocessors, stretches)
+    parts = min(parts, ceil_div(width, tokens.lanes.value))
+    options = {**dependent_launch(device), "num_warps": _WARPS}
+    launch(_pool, (stretches, parts), batch, tokens, pooled, **options)
+
+    lanes = padded(width)
+    sizes = width, lanes, lanes.bit_length() - 1, width - 2 * len(call.inv_freq), call.hadamard
+    norm = _Norm(small_view(call.norm_weight), small_view(call.inv_freq), *map(tl.constexpr, sizes))
+    cache, _ = packed_cache(call.cache, call.power_of_two)
+    given = batch, tokens, pooled, norm, cache, side_of(call.cache_pages), call.eps
+    launch(_write, (stretches, 1 + parts), *given, **options)
+
+
+def _tokens(call: CompressCall) -> _Tokens:
+    at_once = min(padded(call.series * call.ratio), _MOST_TOKENS_AT_ONCE)
+    lanes = min(padded(call.cache.width), _TILE // at_once)
+    sizes = call.ratio, call.series, call.cache.width, at_once, lanes
+    tensors = call.values, call.logits, call.position_bias[:, None], call.state
+    views = (bulk_view(x[:, :, None]) for x in tensors)
+    return _Tokens(*views, side_of(call.state_pages), *map(tl.constexpr, sizes))

@@ -1,0 +1,1 @@
+"""The kernels that find and write a cache's rows."""
