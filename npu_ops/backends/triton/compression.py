@@ -47,8 +47,8 @@ _PROGRAMS_A_MULTIPROCESSOR = 8
 class _Tokens(NamedTuple):
     """The new tokens, and the state that holds the earlier ones."""
 
-    values: View
-    logits: View
+    value: View
+    logit: View
     bias: View
     state: View
     pages: Side
@@ -104,8 +104,8 @@ def _load_new(
 ) -> Value:
     """Return the values and the biased logits, as the state keeps them."""
     bias = load_float(at(tokens.bias, positions % tokens.ratio.value, 0, 0, channels), mask)
-    logits = load_float(at(tokens.logits, outer, inner, 0, channels), mask) + bias
-    return load_float(at(tokens.values, outer, inner, 0, channels), mask), logits
+    logits = load_float(at(tokens.logit, outer, inner, 0, channels), mask) + bias
+    return load_float(at(tokens.value, outer, inner, 0, channels), mask), logits
 
 
 @triton.jit

@@ -25,30 +25,32 @@ _LARGEST = tl.constexpr(mxfp4.LARGEST)
 _WORDS_A_GROUP = tl.constexpr(mxfp4.GROUP // 8)
 
 
-def _starts_on_words(rows: Tensor) -> bool:
-    *strides, last = rows.stride()
-    return last == 1 and all(x % 4 == 0 for x in (rows.data_ptr(), rows.storage_offset(), *strides))
+def _as_words(rows: Tensor) -> Tensor | None:
+    """View bytes as int32, each row up to the end of its last word, if they start on words."""
+    *sizes, width = rows.shape
+    strides = [stride * (size > 1) for size, stride in zip(sizes, rows.stride(), strict=False)]
+    edges = rows.data_ptr(), rows.storage_offset(), rows.untyped_storage().nbytes(), *strides
+    if rows.stride(-1) != 1 or any(x % 4 for x in edges):
+        return None
+    return rows.as_strided((*sizes, width + -width % 4), (*strides, 1)).view(torch.int32)
 
 
 def in_words(codes: Tensor) -> Tensor:
     """Return MXFP4 rows as int32. They are copied only if they do not start on whole words."""
-    if not _starts_on_words(codes):
-        codes = codes.clone(memory_format=torch.contiguous_format)
-    return codes.view(torch.int32)
+    if (words := _as_words(codes)) is not None:
+        return words
+    return codes.clone(memory_format=torch.contiguous_format).view(torch.int32)
 
 
-def scales_to_load(scales: Tensor | None) -> View | None:
+def scales_to_load(scales: Tensor | None, as_bytes: bool = False) -> View | None:
     """e8m0 goes as int32 if it can, since Triton prefetches no load of under 4 bytes.
 
     A row of 7 is then read with the spare byte that follows it.
     """
     if scales is None or scales.dtype != torch.float8_e8m0fnu:
         return small_view(scales)
-    rows = scales.view(torch.uint8)
-    if not _starts_on_words(rows) or rows.untyped_storage().nbytes() % 4:
-        return small_view(rows)
-    shape = *rows.shape[:-1], rows.shape[-1] + -rows.shape[-1] % 4
-    return small_view(rows.as_strided(shape, rows.stride()).view(torch.int32))
+    words = _as_words(rows := scales.view(torch.uint8))
+    return small_view(rows if words is None or as_bytes else words)
 
 
 def scales_to_store(scales: Tensor | None) -> View | None:
@@ -57,12 +59,18 @@ def scales_to_store(scales: Tensor | None) -> View | None:
 
 @triton.jit
 def load_scale(
-    scales: View, outer: Value, inner: Value, head: Value, group: Value, mask: Value
+    scales: View,
+    outer: Value,
+    inner: Value,
+    head: Value,
+    group: Value,
+    mask: Value,
+    AT_MOST_FOUR: tl.constexpr = False,
 ) -> Value:
     """Return float32, from floats or from e8m0."""
     stored: tl.constexpr = scales.base.dtype.element_ty
     if stored == tl.int32:
-        word = tl.load(at(scales, outer, inner, head, group // 4), mask, 0)
+        word = tl.load(at(scales, outer, inner, head, 0 if AT_MOST_FOUR else group // 4), mask, 0)
         scale = _from_e8m0(word >> group % 4 * 8 & 0xFF)
     elif stored == tl.uint8:
         scale = _from_e8m0(tl.load(at(scales, outer, inner, head, group), mask, 0).to(tl.int32))
@@ -121,9 +129,9 @@ def load_mxfp4(
     Each 8 channels come in the order 0, 4, 1, 5, 2, 6, 3, 7, which no dot product of two rows sees.
     """
     places = tl.arange(0, LANES // 8)[None, :]
-    in_row = mask & (places < WIDTH // 8)
-    words = tl.load(at(codes, outer, inner, head, places), in_row, 0)
-    scale = load_scale(scales, outer, inner, head, places // _WORDS_A_GROUP, in_row)
+    words = tl.load(at(codes, outer, inner, head, places), mask & (places < WIDTH // 8), 0)
+    groups = tl.minimum(places, WIDTH // 8 - 1) // _WORDS_A_GROUP
+    scale = load_scale(scales, outer, inner, head, groups, mask, WIDTH <= 128)
     even = tl.join(_two_codes(words, 0), _two_codes(words, 2))
     odd = tl.join(_two_codes(words, 1), _two_codes(words, 3))
     tiny = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))

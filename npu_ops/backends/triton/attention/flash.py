@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 
 from npu_ops.backends.triton.dependent_launch import wait_for_previous_kernel
+from npu_ops.backends.triton.microscaling import load_scale
 from npu_ops.backends.triton.numbers import dot, load_float, narrowed, store_float, widened
 from npu_ops.backends.triton.rows import Batch, find_keys, find_row
 from npu_ops.backends.triton.views import Value, View, at, restored
 
-_LOG2_OF_E = tl.constexpr(math.log2(math.e))
+LOG2_OF_E = tl.constexpr(math.log2(math.e))
 # The least peak of a query that has keys. Only one that has none keeps a peak of -inf.
 LEAST_PEAK = tl.constexpr(-3.4028234663852886e38)
 
@@ -33,24 +34,32 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def _load(
-    rows: Rows, outer: Value, inner: Value, head: Value, mask: Value, dtype: tl.constexpr
+def load_rows(
+    rows: Rows,
+    outer: Value,
+    inner: Value,
+    head: Value,
+    mask: Value,
+    dtype: tl.constexpr,
+    SKIPPED: tl.constexpr = 0,
 ) -> Value:
-    """Take indices and a mask that broadcast to [n, 1], and return a tuple of [n, chunk]."""
+    """Take indices and a mask that broadcast to [n, 1], and return a tuple of [n, chunk].
+
+    The first chunk starts with SKIPPED zeros.
+    """
     chunks = ()
-    for first in tl.static_range(0, rows.width, rows.chunk):
+    for first in tl.static_range(-SKIPPED, rows.width, rows.chunk):
         channels = first + tl.arange(0, rows.chunk)[None, :]
         in_row = mask & (channels < rows.width)
+        if first < 0:
+            in_row &= channels >= 0
         x = tl.load(at(rows.items, outer, inner, head, channels), in_row, other=0.0)
         if rows.scales is not None:
             if rows.group_width % rows.chunk == 0 or rows.group_width == rows.width:
-                scale = load_float(
-                    at(rows.scales, outer, inner, head, first // rows.group_width), mask
-                )
+                scale = load_scale(rows.scales, outer, inner, head, first // rows.group_width, mask)
             else:
-                scale = load_float(
-                    at(rows.scales, outer, inner, head, channels // rows.group_width), in_row
-                )
+                groups = channels // rows.group_width
+                scale = load_scale(rows.scales, outer, inner, head, groups, in_row)
             x = narrowed(widened(x) * scale, dtype)
         elif x.dtype != dtype:
             x = narrowed(widened(x), dtype)
@@ -59,14 +68,47 @@ def _load(
 
 
 @triton.jit
-def _products(queries: Value, keys: Value, total: Value) -> Value:
+def products(queries: Value, keys: Value, total: Value) -> Value:
     for i in tl.static_range(len(keys)):
         total = dot(queries[i], tl.trans(keys[i]), total)
     return total
 
 
 @triton.jit
-def _finish(
+def weigh(logits: Value, highest: Value, peak: Value, total: Value) -> Value:
+    """Return a tile's weights, the decay of the earlier ones, and the new peak and total."""
+    earlier_peak, peak = peak, tl.maximum(peak, highest)
+    base = tl.where(peak == -float("inf"), 0.0, peak)
+    weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(earlier_peak - base)
+    total = total * decay + tl.sum(weights, 1)
+    return weights, decay, peak, total
+
+
+@triton.jit
+def add_values(sums: Value, decay: Value, weights: Value, values: Value) -> Value:
+    added = ()
+    for i in tl.static_range(len(sums)):
+        added += (dot(weights, values[i], sums[i] * decay[:, None]),)
+    return added
+
+
+@triton.jit
+def store_span(
+    partials: Value, heads: Value, real: Value, state: Value, LANES: tl.constexpr
+) -> None:
+    """Leave what `finish` takes for `merge`. `heads` counts those of the earlier rows too."""
+    partial_sums, partial_weights = partials
+    peak, total, sums = state
+    place = heads * tl.num_programs(1) + tl.program_id(1)
+    tl.store(partial_weights + 2 * place, peak, real)
+    tl.store(partial_weights + 2 * place + 1, total, real)
+    for i in tl.static_range(len(sums)):
+        channels = i * sums[i].shape[1] + tl.arange(0, sums[i].shape[1])[None, :]
+        tl.store(partial_sums + place[:, None] * LANES + channels, sums[i], real[:, None])
+
+
+@triton.jit
+def finish(
     results: Results,
     outer: Value,
     inner: Value,
@@ -78,14 +120,14 @@ def _finish(
 ) -> None:
     """`peak` is in powers of two, `total` is relative to it, and `sums` is a tuple of chunks."""
     if results.lse is not None:
-        tl.store(at(results.lse, outer, inner, heads), (peak + tl.log2(total)) / _LOG2_OF_E, real)
+        tl.store(at(results.lse, outer, inner, heads), (peak + tl.log2(total)) / LOG2_OF_E, real)
     if results.max_logits is not None:
-        largest = tl.where(total == 0, -float("inf"), peak / _LOG2_OF_E)
+        largest = tl.where(total == 0, -float("inf"), peak / LOG2_OF_E)
         tl.store(at(results.max_logits, outer, inner, heads), largest, real)
     no_share = tl.where(peak == -float("inf"), 0.0, float("nan"))
     empty = total == 0
     if results.sinks is not None:
-        total += tl.exp2(load_float(at(results.sinks, heads), real) * _LOG2_OF_E - peak)
+        total += tl.exp2(load_float(at(results.sinks, heads), real) * LOG2_OF_E - peak)
     share = tl.where(empty, no_share, 1 / total)[:, None]
     for i in tl.static_range(len(sums)):
         channels = i * sums[i].shape[1] + tl.arange(0, sums[i].shape[1])[None, :]
@@ -123,9 +165,9 @@ def attend(
     outer, inner, request, _, end, first_key = find_row(batch, row)
     member = block * HEADS + tl.arange(0, HEADS)
     heads, real = kv_head * GROUP + member, member < GROUP
-    query_tile = _load(query, outer, inner, heads[:, None], real[:, None], dtype)
+    query_tile = load_rows(query, outer, inner, heads[:, None], real[:, None], dtype)
     if query_rope.items is not None:
-        rope_tile = _load(query_rope, outer, inner, heads[:, None], real[:, None], dtype)
+        rope_tile = load_rows(query_rope, outer, inner, heads[:, None], real[:, None], dtype)
 
     peak, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
     sums = ()
@@ -138,36 +180,25 @@ def attend(
         positions = tl.load(at(indices, outer, inner, kv_head, columns), columns < stop, -1)
         seen = (positions >= 0) & (positions < end)
         page, slot, seen = find_keys(batch.keys, request, first_key, positions.to(tl.int32), seen)
-        keys = _load(key, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
-        logits = _products(query_tile, keys, tl.zeros([HEADS, KEYS], tl.float32))
+        keys = load_rows(key, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
+        logits = products(query_tile, keys, tl.zeros([HEADS, KEYS], tl.float32))
         if key_rope.items is not None:
-            ropes = _load(key_rope, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
-            logits = _products(rope_tile, ropes, logits)
-        logits = tl.where(seen[None, :], logits * (scale * _LOG2_OF_E), -float("inf"))
+            ropes = load_rows(key_rope, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
+            logits = products(rope_tile, ropes, logits)
+        logits = tl.where(seen[None, :], logits * (scale * LOG2_OF_E), -float("inf"))
 
         floor = tl.where(seen, LEAST_PEAK, -float("inf"))[None, :]
-        earlier_peak, peak = peak, tl.maximum(peak, tl.max(tl.maximum(logits, floor), 1))
-        base = tl.where(peak == -float("inf"), 0.0, peak)
-        weights, decay = tl.exp2(logits - base[:, None]), tl.exp2(earlier_peak - base)
-        total = total * decay + tl.sum(weights, 1)
+        highest = tl.max(tl.maximum(logits, floor), 1)
+        weights, decay, peak, total = weigh(logits, highest, peak, total)
         if not VALUE_IS_KEY:
-            keys = _load(value, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
-        weights, added = narrowed(weights, dtype), ()
-        for i in tl.static_range(len(sums)):
-            added += (dot(weights, keys[i], sums[i] * decay[:, None]),)
-        sums = added
+            keys = load_rows(value, page[:, None], slot[:, None], kv_head, seen[:, None], dtype)
+        sums = add_values(sums, decay, narrowed(weights, dtype), keys)
 
     if partial_sums is None:
-        _finish(results, outer, inner, heads, real, peak, total, sums)
+        finish(results, outer, inner, heads, real, peak, total, sums)
     else:
-        place = (row.to(tl.int64) * KV_HEADS * GROUP + heads) * tl.num_programs(1) + tl.program_id(
-            1
-        )
-        tl.store(partial_weights + 2 * place, peak, real)
-        tl.store(partial_weights + 2 * place + 1, total, real)
-        for i in tl.static_range(len(sums)):
-            channels = i * value.chunk + tl.arange(0, value.chunk)[None, :]
-            tl.store(partial_sums + place[:, None] * LANES + channels, sums[i], real[:, None])
+        place = row.to(tl.int64) * KV_HEADS * GROUP + heads
+        store_span((partial_sums, partial_weights), place, real, (peak, total, sums), LANES)
 
 
 @triton.jit
@@ -199,7 +230,7 @@ def merge(
         0.0,
     )
     sums = tl.sum(parts * shares[:, None], 0, keep_dims=True)
-    _finish(
+    finish(
         results,
         row // restored(tokens),
         row % restored(tokens),

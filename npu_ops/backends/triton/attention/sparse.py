@@ -1,8 +1,6 @@
 """sparse_attention: chooses a kernel and its tiles, and splits a selection to fill the GPU."""
 
-import functools
 import importlib
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -10,29 +8,14 @@ from torch import Tensor
 
 from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.backends.interface import kernel, upcast_fp8
-from npu_ops.backends.triton.attention import flash
+from npu_ops.backends.triton.attention import flash, planning
+from npu_ops.backends.triton.attention.planning import Split, Tiling, rows_of
 from npu_ops.backends.triton.dependent_launch import dependent_launch
 from npu_ops.backends.triton.launch_cache import launch, scratch
 from npu_ops.backends.triton.rows import batch_of
 from npu_ops.backends.triton.runtime import gpu_of, has_gluon
 from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view, unspecialised
 from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
-
-_MOST_SPANS, _CHUNK = 32, 128
-
-
-class _Tiling(NamedTuple):
-    heads: int
-    keys: int
-    warps: int
-    stages: int
-
-
-class _Split(NamedTuple):
-    rows: range  # queries
-    grid: tuple[int, int]  # blocks of heads, spans
-    span: int
-    partials: tuple[Tensor | None, ...]
 
 
 def _unsupported_reason(call: SparseCall) -> str | None:
@@ -56,52 +39,21 @@ def run(call: SparseCall) -> None:
     width = tl.constexpr(call.value.shape[3])
     results = flash.Results(bulk_view(call.out), lse, max_logits, sinks, width)
     split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)
-    if (spans := split.grid[1]) > 1:
-        _, tokens, heads, _ = call.query.shape
-        launch(
-            flash.merge,
-            (len(split.rows) * heads,),
-            results,
-            *split.partials,
-            *map(unspecialised, (tokens, split.rows.start, spans)),
-            heads,
-            padded(spans, 4),
-            padded(call.value.shape[3], 16),
-            **dependent_launch(call.device),
-        )
+    planning.merge_spans(call.out, results, split)
 
 
-def _split(call: SparseCall, rows: range, heads_at_once: int, keys_at_once: int) -> _Split:
+def _split(call: SparseCall, rows: range, heads_at_once: int, keys_at_once: int) -> Split:
     heads, (_, _, kv_heads, k) = call.query.shape[2], call.indices.shape
-    blocks = len(rows) * kv_heads * ceil_div(heads // kv_heads, heads_at_once)
-    spans = _best_spans(blocks, ceil_div(k, keys_at_once), gpu_of(call.device).multiprocessors)
-    span = ceil_div(k, spans * keys_at_once) * keys_at_once
-    if (spans := ceil_div(k, span)) == 1:
-        return _Split(rows, (blocks, 1), span, (None, None))
-    count, widths = len(rows) * heads * spans, (padded(call.value.shape[3], 16), 2)
-    partials = tuple(scratch((count, n), torch.float32, call.device) for n in widths)
-    return _Split(rows, (blocks, spans), span, partials)
-
-
-@functools.lru_cache(maxsize=256)
-def _best_spans(blocks: int, tiles: int, multiprocessors: int) -> int:
-    """A program costs its tiles, about three more to start and finish, and three to be merged."""
-    most = min(_MOST_SPANS, tiles, max(1, 4 * multiprocessors // blocks))
-
-    def cost(spans: int) -> int:
-        waves = ceil_div(blocks * spans, multiprocessors)
-        return waves * (ceil_div(tiles, spans) + (3 if spans == 1 else 6))
-
-    return min(range(1, most + 1), key=cost)
+    blocks = kv_heads * ceil_div(heads // kv_heads, heads_at_once)
+    return planning.split_keys(call.out, rows, blocks, k, keys_at_once)
 
 
 def _product_dtype(call: SparseCall) -> torch.dtype:
     operands = call.query_rope, call.key, call.key_rope, call.value
-    same = all(x is None or x.itemsize == 1 or x.dtype == call.query.dtype for x in operands)
-    return call.query.dtype if same else torch.float32
+    return planning.product_dtype(call.query, operands)
 
 
-def _portably(call: SparseCall, results: flash.Results) -> _Split:
+def _portably(call: SparseCall, results: flash.Results) -> Split:
     dtype, kv_heads, k = _product_dtype(call), *call.indices.shape[2:]
     tiling = _tiling(call, dtype)
     split = _split(call, range(call.query.shape[:2].numel()), tiling.heads, tiling.keys)
@@ -109,11 +61,11 @@ def _portably(call: SparseCall, results: flash.Results) -> _Split:
         flash.attend,
         split.grid,
         batch_of(call.batch),
-        _rows(call.query),
-        _rows(call.query_rope),
-        _rows(call.key, call.key_scale),
-        _rows(call.key_rope),
-        _rows(call.value, call.value_scale),
+        rows_of(call.query),
+        rows_of(call.query_rope),
+        rows_of(call.key, upcast_fp8(call.key_scale)),
+        rows_of(call.key_rope),
+        rows_of(call.value, upcast_fp8(call.value_scale)),
         small_view(call.indices),
         results,
         *split.partials,
@@ -126,7 +78,7 @@ def _portably(call: SparseCall, results: flash.Results) -> _Split:
         tiling.keys,
         padded(call.value.shape[3], 16),
         call.value_is_key,
-        getattr(tl, str(dtype).removeprefix("torch.")),
+        planning.in_triton(dtype),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -171,7 +123,7 @@ def _suits_hopper(call: SparseCall) -> bool:
     )
 
 
-def _on_hopper(call: SparseCall) -> _Split:
+def _on_hopper(call: SparseCall) -> Split:
     hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper")
     assert call.query_rope is not None
     (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
@@ -181,7 +133,7 @@ def _on_hopper(call: SparseCall) -> _Split:
     a_wave = max(1, multiprocessors // ceil_div(heads, tile))
     whole = rows - rows % a_wave if 0 < rows % a_wave <= a_wave // 2 and rows < 8 * a_wave else 0
     splits = (
-        [_Split(range(whole), (whole * ceil_div(heads, tile), 1), k, (None, None))] if whole else []
+        [Split(range(whole), (whole * ceil_div(heads, tile), 1), k, (None, None))] if whole else []
     )
     splits.append(_split(call, range(whole, rows), tile, tile))
     cache = (call.key, call.key_rope, call.key_scale)
@@ -225,12 +177,6 @@ def _on_hopper(call: SparseCall) -> _Split:
     return splits[-1]
 
 
-def _rows(items: Tensor | None, scales: Tensor | None = None) -> flash.Rows:
-    width, groups = 0 if items is None else items.shape[3], 1 if scales is None else scales.shape[3]
-    sizes = width, min(_CHUNK, padded(width, 16)), width // groups
-    return flash.Rows(bulk_view(items), small_view(upcast_fp8(scales)), *map(tl.constexpr, sizes))
-
-
 def _with_rope_split_off(call: SparseCall) -> SparseCall:
     """A key of 512 + 64 channels in one tensor is MLA's latent and rope."""
     width = call.query.shape[3]
@@ -251,7 +197,7 @@ def _with_rope_split_off(call: SparseCall) -> SparseCall:
     )
 
 
-def _tiling(call: SparseCall, dtype: torch.dtype) -> _Tiling:
+def _tiling(call: SparseCall, dtype: torch.dtype) -> Tiling:
     """The largest tiles whose queries, and two tiles of rows, fit in shared memory.
 
     That takes four stages, since positions and then pages are loaded before the rows.
@@ -267,6 +213,6 @@ def _tiling(call: SparseCall, dtype: torch.dtype) -> _Tiling:
     while heads * query_tile + 2 * keys * stored > room and max(heads, keys) > 16:
         heads, keys = (heads, keys // 2) if keys >= heads else (heads // 2, keys)
     fits = heads * query_tile + 2 * keys * stored <= room
-    return _Tiling(
+    return Tiling(
         heads, keys, 8 if heads * lanes > 16384 else 4, 4 if fits and dtype != torch.float32 else 1
     )
