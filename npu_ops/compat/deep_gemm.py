@@ -6,11 +6,19 @@ from torch import Tensor
 import npu_ops
 from npu_ops._core import checks
 from npu_ops.compat._errors import renaming
+from npu_ops.formats import mxfp4
 
-__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_paged_mqa_logits_metadata",
+]
 
-_FP8 = (torch.float8_e4m3fn,)
+_FP8, _FP4 = (torch.float8_e4m3fn,), (torch.int8, torch.uint8)
 _SCALE_BYTES = 4
+_LOGITS_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def fp8_mqa_logits(
@@ -35,31 +43,92 @@ def fp8_mqa_logits(
     Returns:
         float32 [S, T], or [S, max_seqlen_k].
     """
-    if not isinstance(kv, tuple | list) or len(kv) != 2:
-        checks.refuse("kv", "a pair of tensors (keys, scales)", checks.shown(kv))
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    return _logits(q, None, kv, weights, *ranges, clean_logits, max_seqlen_k)
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Do what `fp8_mqa_logits` does, for fp8 or for MXFP4.
+
+    Args:
+        q: The fp8 queries and None; or MXFP4 as int8 [S, H, D / 2], with int32 scales [S, H]. Each
+            int32 holds a row's e8m0 scales, from its lowest byte on, so D is at most 128.
+        kv: The keys and their scales, in the same format.
+        logits_dtype: float32, or bfloat16 to round the scores to that.
+    """
+    checks.check_dtype("logits_dtype", logits_dtype, _LOGITS_DTYPES)
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    scores = _logits(*_pair("q", q), kv, weights, *ranges, clean_logits, max_seqlen_k)
+    return scores.to(logits_dtype)
+
+
+def _pair(name: str, given: object) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        checks.refuse(name, "a pair of tensors (values, scales)", checks.shown(given))
+    values = checks.as_tensor(f"{name}[0]", given[0])
+    return values, checks.as_optional_tensor(f"{name}[1]", given[1])
+
+
+def _in_mxfp4(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """View DeepGEMM's FP4 as the indexer takes it."""
+    exponents = scales.as_strided((*scales.shape, 1), (*scales.stride(), 1))
+    groups = 2 * values.shape[-1] // mxfp4.GROUP
+    return values.view(torch.uint8), exponents.view(torch.float8_e8m0fnu)[..., :groups]
+
+
+def _queries(q: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    checks.check_kind("q", q, _FP8 if scales is None else _FP4, q.device)
+    if scales is None:
+        return q, None
+    checks.check_tensor("q[1]", scales, q.shape[:-1], [torch.int32], q.device)
+    if (width := 2 * q.shape[-1]) % mxfp4.GROUP or not 0 < width <= _SCALE_BYTES * mxfp4.GROUP:
+        checks.refuse("q", "32, 64, 96 or 128 channels of MXFP4, two in each byte", width)
+    return _in_mxfp4(q, scales)
+
+
+def _logits(
+    q: Tensor,
+    q_scales: Tensor | None,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool,
+    max_seqlen_k: int,
+) -> Tensor:
+    (key, key_scale), is_fp4 = (_pair("kv", kv)[0], kv[1]), q_scales is not None
     checks.check_rank("q", checks.as_tensor("q", q), 3, "[S, H, D]")
-    checks.check_rank("kv[0]", checks.as_tensor("kv[0]", kv[0]), 2, "[T, D]")
+    checks.check_rank("kv[0]", key, 2, "[T, D]")
     checks.as_flag("clean_logits", clean_logits)
-    (tokens, heads, width), keys, columns = (
-        q.shape,
-        len(kv[0]),
-        checks.as_size("max_seqlen_k", max_seqlen_k),
-    )
+    (tokens, heads, width), keys = q.shape, len(key)
+    columns = checks.as_size("max_seqlen_k", max_seqlen_k)
+    q, q_scales = _queries(q, q_scales)
     for name, tensor, shape, dtypes in (
-        ("q", q, q.shape, _FP8),
-        ("kv[0]", kv[0], (keys, width), _FP8),
-        ("kv[1]", kv[1], (keys,), checks.WIDE_FLOAT_DTYPES),
+        ("kv[0]", key, (keys, width), _FP4 if is_fp4 else _FP8),
+        ("kv[1]", key_scale, (keys,), (torch.int32,) if is_fp4 else checks.WIDE_FLOAT_DTYPES),
         ("weights", weights, (tokens, heads), checks.WIDE_FLOAT_DTYPES),
         ("cu_seq_len_k_start", cu_seq_len_k_start, (tokens,), checks.INDEX_DTYPES),
         ("cu_seq_len_k_end", cu_seq_len_k_end, (tokens,), checks.INDEX_DTYPES),
     ):
         checks.check_tensor(name, checks.as_tensor(name, tensor), shape, dtypes, q.device)
+    if is_fp4:
+        key, key_scale = _in_mxfp4(key, key_scale)
     with renaming({"query": "q", "key_ranges": "(cu_seq_len_k_start, cu_seq_len_k_end)"}):
         scores = npu_ops.lightning_indexer_scores(
             q[None],
-            kv[0][None, :, None],
+            key[None, :, None],
             weights[None],
-            key_scale=kv[1][None, :, None],
+            query_scale=None if q_scales is None else q_scales[None],
+            key_scale=key_scale[None, :, None],
             causal=False,
             key_ranges=torch.stack([cu_seq_len_k_start, cu_seq_len_k_end], -1)[None],
             rounding="fast",
@@ -111,8 +180,46 @@ def fp8_paged_mqa_logits(
     Returns:
         float32 [B * N, max_context_len].
     """
+    paging = context_lens, block_table, max_context_len
+    return _paged_logits(q, None, kv_cache, weights, *paging, clean_logits)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """Do what `fp8_paged_mqa_logits` does, for fp8 or for MXFP4.
+
+    Args:
+        q, logits_dtype: As for `fp8_fp4_mqa_logits`, with [B, N] in place of S.
+        kv_cache: For MXFP4, bytes [pages, page_size, 1, D / 2 + 4]. A page holds all its values,
+            and then their int32 scales.
+    """
+    checks.check_dtype("logits_dtype", logits_dtype, _LOGITS_DTYPES)
+    paging = context_lens, block_table, max_context_len
+    return _paged_logits(*_pair("q", q), kv_cache, weights, *paging, clean_logits).to(logits_dtype)
+
+
+def _paged_logits(
+    q: Tensor,
+    q_scales: Tensor | None,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    max_context_len: int,
+    clean_logits: bool,
+) -> Tensor:
     checks.check_rank("q", checks.as_tensor("q", q), 4, "[B, N, H, D]")
-    checks.check_kind("q", q, _FP8, q.device)
+    q, q_scales = _queries(q, q_scales)
     checks.as_flag("clean_logits", clean_logits)
     (requests, tokens, heads, _), columns = (
         q.shape,
@@ -141,6 +248,7 @@ def fp8_paged_mqa_logits(
             q,
             key,
             weights.unflatten(0, (requests, tokens)),
+            query_scale=q_scales,
             key_scale=scales,
             key_lens=lengths,
             block_table=block_table[:, : -(-columns // key.shape[1])],
@@ -168,6 +276,7 @@ def _page_parts(cache: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
             "kv_cache", "contiguous pages that start on 4 bytes", f"strides {list(cache.stride())}"
         )
     values, scales = cache.flatten(1).split([page_size * width, page_size * _SCALE_BYTES], 1)
-    return values.view(*_FP8).unflatten(1, (page_size, 1, width)), scales.view(torch.float32)[
-        ..., None
-    ]
+    values = values.unflatten(1, (page_size, 1, width))
+    if q.dtype in _FP4:
+        return _in_mxfp4(values, scales.view(torch.int32)[..., None])
+    return values.view(*_FP8), scales.view(torch.float32)[..., None]

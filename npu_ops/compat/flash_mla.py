@@ -1,6 +1,7 @@
 """FlashMLA's sparse attention functions, with its arguments and results, on any device."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +20,18 @@ __all__ = [
 ]
 
 _LATENT, _WITH_ROPE = 512, 576
+_FORMATS = {_WITH_ROPE: "flashmla", _LATENT: "flashmla_v4"}  # by the query's channels
 _NAMES = {"query": "q", "query_rope": "q", "sinks": "attn_sink"}
 
 
 class FlashMLASchedMeta:
     """Stands for FlashMLA's schedule. Our kernels need none, so it holds nothing."""
+
+
+class _Source(NamedTuple):
+    parts: npu_ops.PackedViews
+    slots: Tensor  # [1, B * S, 1, k]: all queries are those of one request
+    capacity: int
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
@@ -49,19 +57,21 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attend to the selected slots of a cache of 656-byte rows. Only this sparse form is offered.
+    """Attend to the selected slots of one or two caches. Only this sparse form is offered.
 
     Args:
-        q: [B, S, H, 576].
-        k_cache: Bytes [pages, page_size, 1, 656], in the "flashmla" format of `packed_views`.
+        q: [B, S, H, 576] for DeepSeek-V3.2, or [B, S, H, 512] for DeepSeek-V4.
+        k_cache: Bytes [pages, page_size, 1, 656] in the "flashmla" format of `packed_views`, or for
+            DeepSeek-V4 [pages, page_size, 1, 584] in "flashmla_v4".
         block_table, cache_seqlens, tile_scheduler_metadata, num_splits: Not used.
         head_dim_v: 512.
-        softmax_scale: By default 576 ** -0.5.
+        softmax_scale: By default, one over the square root of the query's channels.
         causal, is_fp8_kvcache: False and True.
         indices: [B, S, k]: slots, each page * page_size + offset. One outside the cache is skipped.
         attn_sink: [H]: a logit that joins the softmax, and is left out of the lse.
-        extra_k_cache, extra_indices_in_kvcache, extra_topk_length: None.
-        topk_length: [B]: how many of each row's first `indices` count.
+        extra_k_cache, extra_indices_in_kvcache: A second cache in the same format, and its slots.
+            Its rows join the same softmax. Its page size and its k may differ from the first's.
+        topk_length, extra_topk_length: [B]: how many of each row's first slots count.
 
     Returns:
         The output [B, S, H, 512], and the natural lse as float32 [B, H, S]. A row with no key is 0,
@@ -73,46 +83,98 @@ def flash_mla_with_kvcache(
         ("head_dim_v", checks.as_integer("head_dim_v", head_dim_v), _LATENT),
         ("causal", checks.as_flag("causal", causal), False),
         ("is_fp8_kvcache", checks.as_flag("is_fp8_kvcache", is_fp8_kvcache), True),
-        ("extra_k_cache", extra_k_cache, None),
-        ("extra_indices_in_kvcache", extra_indices_in_kvcache, None),
-        ("extra_topk_length", extra_topk_length, None),
     ):
-        if isinstance(value, Tensor) or value != only:
-            checks.refuse(name, str(only), "a tensor" if isinstance(value, Tensor) else value)
-    checks.check_rank("q", checks.as_tensor("q", q), 4, "[B, S, H, 576]")
-    checks.check_size("q", q.shape[3], _WITH_ROPE, _WITH_ROPE, "channels")
-    checks.check_kind(
-        "k_cache",
-        checks.as_tensor("k_cache", k_cache),
-        (torch.uint8, torch.int8, torch.float8_e4m3fn),
-        q.device,
-    )
-    with renaming(_NAMES | {"cache": "k_cache", "scale": "softmax_scale"}):
-        parts = npu_ops.packed_views(k_cache.view(torch.uint8), "flashmla")
-        (pages, page_size), table, lengths = k_cache.shape[:2], None, None
-        slots = _selection(indices, q.shape[:2], topk_length, pages * page_size, q)
-        if k_cache.stride(0) == page_size * k_cache.stride(1):  # one long request, with no table
-            parts = npu_ops.PackedViews(*(x.flatten(0, 1)[None] for x in parts if x is not None))
+        if value != only:
+            checks.refuse(name, str(only), value)
+    checks.check_rank("q", checks.as_tensor("q", q), 4, "[B, S, H, 576 or 512]")
+    if q.shape[3] not in _FORMATS:
+        checks.refuse("q", "576 or 512 channels", q.shape[3])
+    sources = [_source(q, k_cache, indices, topk_length)]
+    extras = {"indices": "extra_indices_in_kvcache", "topk_length": "extra_topk_length"}
+    if extra_k_cache is not None:
+        with renaming(extras | {"k_cache": "extra_k_cache"}):
+            sources.append(_source(q, extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
+    elif extra_indices_in_kvcache is not None or extra_topk_length is not None:
+        name = extras["topk_length" if extra_indices_in_kvcache is None else "indices"]
+        checks.refuse(name, "None, since extra_k_cache is None", "a tensor")
+    sources = [each for each in sources if each.capacity] or sources[:1]
+
+    query = q.flatten(0, 1)[None]
+    scale = q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale
+    with renaming(_NAMES | {"scale": "softmax_scale"}):
+        if len(sources) == 1 and q.shape[3] == _WITH_ROPE:
+            out, lse = _attend_to_latents(query, sources[0], scale, attn_sink)
         else:
-            table = torch.arange(pages, device=q.device)[None]
-            lengths = table.new_full((1,), pages * page_size)
-        query = q.flatten(0, 1)[None]
-        out, lse = npu_ops.sparse_attention(
-            query[..., :_LATENT],
-            parts.values,
-            parts.values,
-            slots.flatten(0, 1)[None, :, None],
-            _WITH_ROPE**-0.5 if softmax_scale is None else softmax_scale,
-            query_rope=query[..., _LATENT:],
-            key_rope=parts.rope,
-            key_scale=parts.scales,
-            key_lens=lengths,
-            block_table=table,
-            causal=False,
-            sinks=attn_sink,
-            return_lse=True,
-        )
+            out, lse = _attend_to_whole_rows(query, sources, scale, attn_sink)
     return out.view(*q.shape[:3], _LATENT), _as_their_lse(lse).view(q.shape[:3]).transpose(1, 2)
+
+
+def _source(q: Tensor, cache: Tensor, indices: object, lengths: Tensor | None) -> _Source:
+    bytes_ = torch.uint8, torch.int8, torch.float8_e4m3fn
+    checks.check_kind("k_cache", checks.as_tensor("k_cache", cache), bytes_, q.device)
+    with renaming({"cache": "k_cache"}):
+        parts = npu_ops.packed_views(cache.view(torch.uint8), _FORMATS[q.shape[3]])
+    capacity = cache.shape[:2].numel()
+    slots = _selection(checks.as_tensor("indices", indices), q.shape[:2], lengths, capacity, q)
+    return _Source(parts, slots.flatten(0, 1)[None, :, None], capacity)
+
+
+def _attend_to_latents(
+    query: Tensor, source: _Source, scale: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    parts, table, lengths = source.parts, None, None
+    if parts.values.stride(0) == parts.values.shape[1] * parts.values.stride(1):  # no table needed
+        parts = npu_ops.PackedViews(*(x.flatten(0, 1)[None] for x in parts if x is not None))
+    else:
+        table = torch.arange(len(parts.values), device=query.device)[None]
+        lengths = table.new_full((1,), source.capacity)
+    return npu_ops.sparse_attention(
+        query[..., :_LATENT],
+        parts.values,
+        parts.values,
+        source.slots,
+        scale,
+        query_rope=query[..., _LATENT:],
+        key_rope=parts.rope,
+        key_scale=parts.scales,
+        key_lens=lengths,
+        block_table=table,
+        causal=False,
+        sinks=sinks,
+        return_lse=True,
+    )
+
+
+def _attend_to_whole_rows(
+    query: Tensor, sources: list[_Source], scale: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The caches share one length, so the smaller one's table repeats its last page, unread."""
+    length = max(each.capacity for each in sources)
+
+    def paged(source: _Source) -> tuple[npu_ops.PackedViews, Tensor, Tensor]:
+        (pages, page_size), slots = source.parts.values.shape[:2], source.slots
+        table = torch.arange(-(-length // max(1, page_size)), device=query.device)[None]
+        if source.capacity < length:
+            table, slots = table.clamp_(max=pages - 1), slots.where(slots < source.capacity, -1)
+        return source.parts, table, slots
+
+    (window, window_table, window_slots), *others = map(paged, sources)
+    compressed, table, slots = others[0] if others else (None, None, None)
+    out, lse = npu_ops.compressed_attention(
+        query,
+        window,
+        scale,
+        compressed=compressed,
+        indices=slots,
+        window_indices=window_slots,
+        window_table=window_table,
+        block_table=table,
+        key_lens=window_table.new_full((1,), length),
+        causal=False,
+        sinks=sinks,
+        return_lse=True,
+    )
+    return out[..., :_LATENT].contiguous(), lse
 
 
 def flash_mla_sparse_fwd(

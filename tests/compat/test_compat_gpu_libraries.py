@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from npu_ops import ParametersInvalid, testing
+from npu_ops._core.samples import copy_to
 from npu_ops.compat import deep_gemm, flash_mla
 
 FP8, INF = torch.float8_e4m3fn, torch.inf
@@ -60,6 +61,42 @@ def test_paged_logits(backend_on_best_isa, tokens, columns):
         testing.assert_scores_close(actual, expected, rtol=2e-3)
 
 
+def random_fp4(*shape, width):
+    """Return DeepGEMM's pair, and the values that it stands for."""
+    codes, exponents = torch.randint(16, (*shape, width)), torch.randint(123, 127, (*shape, 4))
+    exponents[..., width // 32 :] = 255  # NaN, where no channel has a scale
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8]
+    scales = 2.0 ** (exponents[..., : width // 32] - 127)
+    values = sizes * (1 - codes // 8 * 2) * scales.repeat_interleave(32, -1)
+    packed = (codes[..., ::2] + 16 * codes[..., 1::2]).byte().view(torch.int8)
+    return (packed, exponents.byte().view(torch.int32)[..., 0]), values
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_fp4_prefill_logits(backend_on_best_isa, width):
+    fp8_q, fp8_kv, *rest = prefill_logits_inputs()
+    (q, queries), (kv, keys) = random_fp4(6, 4, width=width), random_fp4(200, width=width)
+    actual = deep_gemm.fp8_fp4_mqa_logits(q, kv, *rest)
+    testing.assert_scores_close(actual, logits(queries, keys, 1, *rest))
+    rounded = deep_gemm.fp8_fp4_mqa_logits((fp8_q, None), fp8_kv, *rest, True, 0, torch.bfloat16)
+    assert torch.equal(rounded, deep_gemm.fp8_mqa_logits(fp8_q, fp8_kv, *rest).bfloat16())
+
+
+def fp4_paged_inputs(width, heads=4):
+    (_, _, *rest), _, _ = paged_logits_inputs(2, heads)
+    (q, queries), (kv, keys) = random_fp4(2, 2, heads, width=width), random_fp4(6, 64, width=width)
+    return (q, as_bytes(*kv).view(6, 64, 1, -1), *rest), queries, keys[rest[-1]].flatten(1, 2)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_fp4_paged_logits(backend_on_best_isa, width):
+    given, queries, keys = fp4_paged_inputs(width)
+    weights, lengths = given[2:4]
+    requests = zip(queries, keys, [1, 1], weights.split(2), 0 * lengths, lengths, strict=True)
+    expected = torch.cat([logits(*each) for each in requests])
+    testing.assert_scores_close(deep_gemm.fp8_fp4_paged_mqa_logits(*given, None, 192), expected)
+
+
 def attended(q, rows, indices, lengths, sinks, scale):
     """Return the output, the largest logits and the lse, for [S, H, D] and indices [S, k]."""
     valid = (indices >= 0) & (indices < len(rows))
@@ -86,8 +123,20 @@ def quantised(rows):
     return as_bytes(codes, scales, rows[:, 512:]).view(-1, 64, 1, 656), values
 
 
-def decoded(library, q, cache, indices, lengths, sinks):
+def quantised_for_v4(rows, page_size):
+    """As `quantised`, in pages that are padded to a multiple of 576 bytes."""
+    codes, exponents = (rows[:, :448] * 4).to(FP8), torch.randint(124, 127, (len(rows), 8))
+    scales = 2.0 ** (exponents[:, :7] - 127)
+    values = torch.cat([codes.float() * scales.repeat_interleave(64, 1), rows[:, 448:]], 1)
+    parts = as_bytes(codes, rows[:, 448:]), exponents.byte()
+    pages = as_bytes(*(x.view(len(rows) // page_size, -1) for x in parts))
+    padded = torch.nn.functional.pad(pages, (0, -pages.shape[1] % 576))
+    return padded[:, : pages.shape[1]].unflatten(1, (page_size, 1, 584)), values
+
+
+def decoded(library, q, cache, indices, lengths, sinks, **extra):
     options = {"indices": indices.view(2, 2, -1), "attn_sink": sinks, "topk_length": lengths}
+    options |= extra
     plan, splits = library.get_mla_metadata()
     return library.flash_mla_with_kvcache(
         q.unflatten(0, (2, 2)), cache, None, None, 512, plan, splits, is_fp8_kvcache=True, **options
@@ -116,6 +165,54 @@ def test_sparse_decode(backend_on_best_isa, padded_pages):
     out, _, lse = attended(q, values, indices, lengths, sinks, 576**-0.5)
     expected = out.unflatten(0, (2, 2)), lse.unflatten(0, (2, 2)).transpose(1, 2)
     assert_close(decoded(flash_mla, q, cache, indices, lengths[::2], sinks), expected)
+
+
+@pytest.mark.parametrize(("extra_rows", "page_size"), [(0, 0), (10, 2), (320, 64)])
+def test_v4_decode(backend_on_best_isa, extra_rows, page_size):
+    q, rows, indices, lengths, sinks = attention_inputs()
+    (cache, values), q = quantised_for_v4(rows[:, :512], 64), q[..., :512]
+    indices[2, 5], extra = 192, {}
+    joined = indices.where((indices < 192) & (torch.arange(128) < lengths[:, None]), -1)
+    if extra_rows:
+        more, its_values = quantised_for_v4(torch.randn(extra_rows, 512).bfloat16(), page_size)
+        slots, counts = torch.randint(-1, extra_rows + 3, (4, 70)), torch.tensor([0, 0, 66, 66])
+        extra = {"extra_k_cache": more, "extra_topk_length": counts[::2].int()}
+        extra["extra_indices_in_kvcache"] = slots.int().view(2, 2, -1)
+        counted = (slots >= 0) & (torch.arange(70) < counts[:, None])
+        values = torch.cat([values, its_values])
+        joined = torch.cat([joined, (slots + 192).where(counted, -1)], 1)
+    out, _, lse = attended(q, values, joined, lengths + 999, sinks, 512**-0.5)
+    expected = out.unflatten(0, (2, 2)), lse.unflatten(0, (2, 2)).transpose(1, 2)
+    assert_close(decoded(flash_mla, q, cache, indices, lengths[::2], sinks, **extra), expected)
+
+
+@pytest.mark.parametrize("first_pages", [0, 1])
+def test_656_byte_rows_in_two_caches_give_what_they_do_in_one(first_pages):
+    q, rows, indices, _, sinks = attention_inputs()
+    (cache, _), cut = quantised(rows), 64 * first_pages
+    extra = {"extra_k_cache": cache[first_pages:]}
+    extra["extra_indices_in_kvcache"] = (indices - cut).view(2, 2, -1)
+    actual = decoded(flash_mla, q, cache[:first_pages], indices, None, sinks, **extra)
+    assert_close(actual, decoded(flash_mla, q, cache, indices, None, sinks))
+
+
+def test_errors_name_the_arguments_for_v4():
+    q, rows, indices, lengths, sinks = attention_inputs()
+    cache, slots = quantised_for_v4(rows[:, :512], 64)[0], indices.view(2, 2, -1)
+    whole = {"extra_k_cache": cache, "extra_indices_in_kvcache": slots}
+    for name, changed in (
+        ("extra_k_cache: .*584", {"extra_k_cache": quantised(rows)[0]}),
+        ("extra_indices_in_kvcache: expected None", {"extra_k_cache": None}),
+        ("extra_indices_in_kvcache", {"extra_indices_in_kvcache": None}),
+        ("extra_topk_length", {"extra_topk_length": lengths}),
+        ("attn_sink", {"attn_sink": sinks[1:]}),
+    ):
+        with pytest.raises(ParametersInvalid, match=f"^{name}"):
+            decoded(flash_mla, q[..., :512], cache, indices, None, sinks, **whole | changed)
+    (fp8_q, kv, *rest), (q, _) = prefill_logits_inputs(), random_fp4(6, 4, width=128)
+    for name, given in (("q: ", fp8_q), ("q.1.", (q[0], q[1].float())), ("kv.0.", q)):
+        with pytest.raises(ParametersInvalid, match=f"^{name}"):
+            deep_gemm.fp8_fp4_mqa_logits(given, kv, *rest)
 
 
 def test_errors_name_the_librarys_arguments():
@@ -168,3 +265,27 @@ def test_attention_is_flash_mlas(heads):
     assert_close(*(decoded(x, *given, None, sinks.cuda()) for x in (flash_mla, theirs)))
     given = *on_gpu((q, rows[:, None], indices[:, None])), 0.05, 512, *on_gpu((sinks, lengths))
     assert_close(*(tuple(x.flash_mla_sparse_fwd(*given)) for x in (flash_mla, theirs)))
+
+
+@pytest.mark.parametrize("heads", [64, 128])
+def test_v4_attention_is_flash_mlas(heads):
+    theirs, (q, rows, indices, lengths, sinks) = real("flash_mla"), attention_inputs(heads)
+    caches = (quantised_for_v4(rows[:, x : x + 512], size)[0] for x, size in ((0, 64), (64, 2)))
+    cache, more = copy_to(dict(enumerate(caches)), "cuda").values()  # it keeps the padding
+    q, indices, lengths, sinks = on_gpu(
+        (q[..., :512].clone(), indices, lengths[::2].clone(), sinks)
+    )
+    extra = {"extra_k_cache": more, "extra_topk_length": lengths.flip(0)}
+    extra["extra_indices_in_kvcache"] = indices.flip(1).view(2, 2, -1)
+    given = q, cache, indices, lengths, sinks
+    assert_close(*(decoded(x, *given, **extra) for x in (flash_mla, theirs)))
+
+
+def test_fp4_logits_are_deep_gemms():
+    theirs, given = real("deep_gemm"), on_gpu(fp4_paged_inputs(128, 64)[0])
+    if torch.cuda.get_device_capability()[0] != 10:
+        pytest.skip("DeepGEMM takes FP4 only on Blackwell")
+    plan = theirs.get_paged_mqa_logits_metadata(given[3], 64, theirs.get_num_sms())
+    actual, expected = (x.fp8_fp4_paged_mqa_logits(*given, plan, 192) for x in (deep_gemm, theirs))
+    unwritten = torch.arange(192, device="cuda") >= given[3].view(-1, 1)
+    testing.assert_scores_close(actual, expected.masked_fill(unwritten, -INF), rtol=2e-3)
