@@ -204,8 +204,8 @@ def fp8_fp4_paged_mqa_logits(
             and then their int32 scales.
     """
     checks.check_dtype("logits_dtype", logits_dtype, _LOGITS_DTYPES)
-    paging = context_lens, block_table, max_context_len
-    return _paged_logits(*_pair("q", q), kv_cache, weights, *paging, clean_logits).to(logits_dtype)
+    (query, scales), paging = _pair("q", q), (context_lens, block_table, max_context_len)
+    return _paged_logits(query, scales, kv_cache, weights, *paging, clean_logits).to(logits_dtype)
 
 
 def _paged_logits(

@@ -248,5 +248,5 @@ def _tokens(call: CompressCall) -> _Tokens:
     lanes = min(padded(call.cache.width), _TILE // at_once)
     sizes = call.ratio, call.series, call.cache.width, at_once, lanes
     tensors = call.values, call.logits, call.position_bias[:, None], call.state
-    views = (bulk_view(x[:, :, None]) for x in tensors)
-    return _Tokens(*views, side_of(call.state_pages), *map(tl.constexpr, sizes))
+    value, logit, bias, state = (bulk_view(x[:, :, None]) for x in tensors)
+    return _Tokens(value, logit, bias, state, side_of(call.state_pages), *map(tl.constexpr, sizes))

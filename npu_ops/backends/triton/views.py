@@ -35,6 +35,10 @@ def bulk_view(tensor: Tensor | None) -> View | None:
     return None if tensor is None else View(tensor, _four(tensor.stride()), tl.constexpr(False))
 
 
+@overload
+def small_view(tensor: Tensor) -> View: ...
+@overload
+def small_view(tensor: None) -> None: ...
 def small_view(tensor: Tensor | None) -> View | None:
     """For small tensors, whose strides change with the lengths."""
     if tensor is None:

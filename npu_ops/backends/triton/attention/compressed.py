@@ -182,7 +182,7 @@ def run(call: CompressedCall) -> None:
     options = dependent_launch(device)
     for start in range(0, queries, wave):
         own = range(start, min(start + wave, queries))
-        sizes = map(unspecialised, (start, sum(tiles), tiles[0]))
+        sizes = unspecialised(start), unspecialised(sum(tiles)), unspecialised(tiles[0])
         lists = Lists(places, gaps, used, *sizes, tl.constexpr(tiling.keys))
         launch(listing.list_rows, (len(own), 2), *selections, lists, num_warps=8, **options)
         blocks = ceil_div(heads, tiling.heads)

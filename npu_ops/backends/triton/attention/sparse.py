@@ -35,7 +35,7 @@ def run(call: SparseCall) -> None:
         call.attend_to_nothing()
         return
     call = _with_rope_split_off(call)
-    lse, max_logits, sinks = map(small_view, (call.lse, call.max_logits, call.sinks))
+    lse, max_logits, sinks = (small_view(x) for x in (call.lse, call.max_logits, call.sinks))
     width = tl.constexpr(call.value.shape[3])
     results = flash.Results(bulk_view(call.out), lse, max_logits, sinks, width)
     split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)

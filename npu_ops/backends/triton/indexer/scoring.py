@@ -137,7 +137,6 @@ def _operands(inputs: IndexerInputs) -> Operands:
         query, key = (views.bulk_view(x) for x in rows)
         query_scale, key_scale = (views.small_view(upcast_fp8(x)) for x in scales)
     weights = views.small_view(upcast_fp8(inputs.weights))
-    assert weights is not None
     return Operands(query, key, weights, query_scale, key_scale, tl.constexpr(inputs.rounding))
 
 

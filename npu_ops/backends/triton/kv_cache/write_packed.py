@@ -72,7 +72,7 @@ def write_row(cache: PackedCache, target: Value, rows: View, source: Value) -> N
             cache.group_lanes,
             cache.power_of_two,
         )
-    if cache.float_width > 0:
+    if cache.floats is not None:
         for first in range(0, cache.float_width, cache.float_lanes):
             channels = first + tl.arange(0, cache.float_lanes)
             in_row = channels < cache.float_width
