@@ -18,9 +18,11 @@ from npu_ops.compat.device.operators import OPERATORS, Operator
 from npu_ops.compat.device.operators.samples import Sample, samples_of
 from npu_ops.compat.torch_npu import _chip
 from npu_ops.errors import ParametersInvalid
+from npu_ops.formats.fp8 import as_indexable
 
 _TOLERANCE = 0.03  # of a row's peak: a few roundings to bfloat16, or to int8 on the way
 _NZ = 29
+_PLANNERS = "indexer_metadata", "sharedkv_metadata"
 _LIBRARIES = "vllm_ascend.vllm_ascend_C", "custom_ops", "custom_pypto", "sgl_kernel_npu"
 
 
@@ -67,7 +69,7 @@ def _outcome(name: str, operator: Operator) -> str:
     )
     if real is None:
         return "not run: it is not installed"
-    if not (samples := samples_of(name)):
+    if not (samples := samples_of(name, vendor.chip().name)):
         return "not run: it needs several cards"
     compared, faults = 0, []
     for sample in samples:
@@ -107,6 +109,10 @@ def _attempt(function: Callable[..., Any], sample: Sample, device: str) -> Any:
     try:
         nz = sample.nz if device == "npu" else ()
         given = {name: placed(value, name in nz) for name, value in sample.arguments.items()}
+        if sample.plan is not None and device == "npu":
+            namespace, _, twin = sample.plan.operator.partition("::")
+            planning = {name: placed(x, False) for name, x in sample.plan.arguments.items()}
+            given["metadata"] = getattr(getattr(torch.ops, namespace), twin)(**planning)
         results = function(**given)
         results = [results] if isinstance(results, Tensor) else results or []
         named = {f"result {i}": each for i, each in enumerate(results)} | given
@@ -125,6 +131,8 @@ def _first_difference(operator: str, ours: dict[str, Tensor], theirs: dict[str, 
             return f"{name} is {', not '.join(kinds)}"
         if name.startswith("result") and _is_unwritten(expected):
             continue
+        if name == "metadata" or (name == "result 0" and operator.endswith(_PLANNERS)):
+            continue  # the emulation's plans are its own
         selection = "indexer" in operator and name == "result 0" and got.dtype == torch.int32
         for wrong in [_missed(expected, got)] if selection else _wrong(expected, got):
             if wrong.any():
@@ -147,11 +155,12 @@ def _wrong(expected: Tensor, got: Tensor) -> Iterator[Tensor]:
         views: Any = (npu_ops.packed_views(x, "ascend_mla") for x in (expected, got))
         for pair in zip(*views, strict=True):
             yield from _wrong(*pair)
-    elif expected.itemsize == 1:
-        yield (got.int() - expected.int()).abs() > 2
+    elif expected.itemsize == 1:  # fp8's neighbours are neighbouring bytes too
+        yield (as_indexable(got).int() - as_indexable(expected).int()).abs() > 2
     elif not expected.is_floating_point():
         yield got != expected
     elif expected.numel():
         expected, got = expected.float(), got.float()
+        unwritten = expected.isnan().all(-1, keepdim=True)
         peak = expected.abs().nan_to_num(0.0, 0.0).amax(-1, keepdim=True)
-        yield (got != expected) & ~((got - expected).abs() <= _TOLERANCE * peak)
+        yield (got != expected) & ~unwritten & ~((got - expected).abs() <= _TOLERANCE * peak)

@@ -17,12 +17,16 @@ def checked(capsys):
     return code, {name.strip(): outcome.strip() for name, outcome in rows}
 
 
-def test_every_operator_agrees_with_itself_through_the_device(capsys):
+@pytest.mark.parametrize("chip", ["A3", "A5"])
+def test_every_operator_agrees_with_itself_through_the_device(chip, capsys, monkeypatch):
+    # An A5 gets the operators that an A3 lacks.
+    tried = {name: x for name, x in OPERATORS.items() if ("A3" in x.chips) == (chip == "A3")}
+    monkeypatch.setattr(vendor_check, "OPERATORS", tried)
     for namespace in ("_C_ascend", "custom_pypto"):
         register(namespace)
-    with compat.install("A3"):
+    with compat.install(chip):
         code, outcomes = checked(capsys)
-    counts = {name: len(samples_of(name)) for name in OPERATORS}
+    counts = {name: len(samples_of(name, chip)) for name in tried}
     assert code == 0
     assert outcomes == {
         name: f"ok on {count} of {count} samples" if count else "not run: it needs several cards"

@@ -49,7 +49,7 @@ def npu_lightning_indexer(
             _chip.require("return_value, with PA_BSND", return_value, (False,))
         _enforce_shapes(inputs, sparse_count)
         _chip.require_no_gaps(INDEXER, block_table is not None, key=key)
-    indices, values = _select(inputs, sparse_count, checks.as_flag("return_value", return_value))
+    indices, values = select(inputs, sparse_count, checks.as_flag("return_value", return_value))
     return indices, query.new_empty(0) if values is None else values.to(query.dtype)
 
 
@@ -93,7 +93,7 @@ def npu_quant_lightning_indexer(
         _chip.require_no_gaps(QUANTISED_INDEXER, block_table is not None, **caches)
     inputs["query"] = _chip.decoded("query_dtype", query_dtype, query)
     inputs["key"] = _chip.decoded("key_dtype", key_dtype, key)
-    return _select(inputs, sparse_count, False)[0]
+    return select(inputs, sparse_count, False)[0]
 
 
 def _enforce_shapes(inputs: dict[str, Any], k: int) -> None:
@@ -115,7 +115,7 @@ def _enforce_factors(dtype: torch.dtype, *factors: Tensor) -> None:
     _chip.require("weights and the two scales", got, [named(each) for each in choices])
 
 
-def _select(inputs: dict[str, Any], k: int, with_values: bool) -> tuple[Tensor, Tensor | None]:
+def select(inputs: dict[str, Any], k: int, with_values: bool) -> tuple[Tensor, Tensor | None]:
     inputs["backend"] = _chip.backend()
     with _chip.renaming(_VENDOR_NAMES):
         if _chip.current is not None and not _chip.current.sorts:

@@ -25,6 +25,10 @@ def call(name, given=(), /, chip=None, cann="9.1", **changes):
         return OPERATORS[name](**dict(given) | changes)
 
 
+def chip_for(name, each):
+    return next(chip for chip in OPERATORS[name].chips if chip in each.chips)
+
+
 def sample(name, label=None):
     return next(x for x in samples_of(name) if label in (None, x.label)).arguments
 
@@ -35,7 +39,8 @@ def runs(*names):
         assert samples_of(name), name
         for each in samples_of(name):
             before, after = copy.deepcopy(each.arguments), copy.deepcopy(each.arguments)
-            yield each.label, Arguments(**before), Arguments(**after), call(name, after)
+            results = call(name, after, chip=chip_for(name, each))
+            yield each.label, Arguments(**before), Arguments(**after), results
 
 
 def for_each(*names):

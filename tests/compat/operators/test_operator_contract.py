@@ -5,13 +5,14 @@ import inspect
 
 import pytest
 import torch
-from operator_calls import call, sample
+from operator_calls import call, chip_for, sample
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_ops import ParametersInvalid, compat
 from npu_ops.compat.device.operators import OPERATORS, Operator
 from npu_ops.compat.device.operators.samples import samples_of
+from npu_ops.formats.fp8 import as_indexable
 
 SAMPLED = sorted(
     OPERATORS.keys()
@@ -46,14 +47,14 @@ def test_results_are_fresh_and_match_the_fake_kernels(name):
     operator, schema = OPERATORS[name], torch._C.parse_schema(OPERATORS[name].schema)
     assert samples_of(name)
     for each in samples_of(name):
-        results = tensors(call(name, each.arguments))
+        results = tensors(call(name, each.arguments, chip=chip_for(name, each)))
         if name not in ALIASING and not any(x.alias_info for x in schema.returns):
             everything = [*results, *{id(x): x for x in tensors(each.arguments)}.values()]
             memory = [x.untyped_storage().data_ptr() for x in everything if x.numel()]
             assert all(memory.count(x.untyped_storage().data_ptr()) <= 1 for x in results)
         assert all(x.is_contiguous() for x in results)
         if operator.fake is not None:
-            with FakeTensorMode() as mode, compat.install(operator.chips[0]):
+            with FakeTensorMode() as mode, compat.install(chip_for(name, each)):
                 fakes = operator.fake(
                     **tree_map_only(torch.Tensor, mode.from_tensor, each.arguments)
                 )
@@ -75,7 +76,8 @@ def test_a_tensor_of_the_wrong_dtype_is_refused_before_any_write(name):
             wrong = tree_map_only(torch.Tensor, lambda x: x.to(torch.complex64), value)
             with pytest.raises(ParametersInvalid, match=r"expected .* got"):
                 call(name, given | {argument: wrong})
-    assert all(torch.equal(*pair) for pair in zip(before, tensors(given), strict=True))
+    pairs = zip(before, tensors(given), strict=True)
+    assert all(torch.equal(*map(as_indexable, pair)) for pair in pairs)
 
 
 def ints(*values, dtype=torch.int32):

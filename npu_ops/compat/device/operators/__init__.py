@@ -1,11 +1,15 @@
 """The vendor's operators, emulated on CPU tensors. Importing a module declares its operators."""
 
 from npu_ops.compat.device.operators import (  # noqa: F401
+    compressed_indexer,
+    compressor,
+    epilogs,
     expert_parallel,
     fused_experts,
     gating,
     grouped_matmul,
     grouped_swiglu,
+    hyper_connections,
     indexer_prolog,
     latent_cache,
     mla_preprocess,
@@ -13,6 +17,7 @@ from npu_ops.compat.device.operators import (  # noqa: F401
     norms,
     offload,
     permutation,
+    plans,
     products,
     quant_matmul,
     quantisers,
@@ -20,6 +25,7 @@ from npu_ops.compat.device.operators import (  # noqa: F401
     routing,
     sampling,
     scatter,
+    shared_kv,
     sparse,
     stand_in,
     swiglu,

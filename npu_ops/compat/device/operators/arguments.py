@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops._core.constraints import Sizes, unsupported
+from npu_ops.backends.ascend.chips import CHIPS, Chip
 from npu_ops.compat.device.storage_format import Format, format_of
 from npu_ops.compat.torch_npu import _chip
 
@@ -39,6 +40,11 @@ def not_emulated(mode: str) -> NoReturn:
 
 def chip_name() -> str | None:
     return None if _chip.current is None else _chip.current.name
+
+
+def chip() -> Chip:
+    """The chip whose limits apply, which is an A3 if none is named."""
+    return _chip.current or CHIPS["A3"]
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -94,6 +100,13 @@ def expect_contiguous(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if not tensor.is_contiguous():
             checks.refuse(name, "a contiguous tensor", f"strides {list(tensor.stride())}")
+
+
+def expect_contiguous_pages(**caches: Tensor) -> None:
+    """The kernel is given the stride between pages, and no other."""
+    for name, cache in caches.items():
+        if cache.ndim and not cache[:1].is_contiguous():
+            checks.refuse(name, "contiguous pages", f"strides {list(cache.stride())}")
 
 
 def expect_int8(name: str, tensor: Tensor) -> None:

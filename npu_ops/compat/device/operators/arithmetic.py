@@ -40,6 +40,12 @@ def interleaved_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return rope(torch.cat([x[..., 0::2], x[..., 1::2]], -1), cos, sin)
 
 
+def paired_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate neighbouring channels, and leave them where they are."""
+    x = x.float()
+    return x * cos + torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) * sin
+
+
 def glu(
     gate: Tensor, linear: Tensor, limit: float = 0.0, alpha: float = 1.0, bias: float = 0.0
 ) -> Tensor:

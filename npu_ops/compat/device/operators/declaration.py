@@ -14,7 +14,7 @@ from npu_ops.errors import ParametersInvalid
 
 F = TypeVar("F", bound=Callable[..., Any])
 EVERY_CHIP = ("A2", "A3", "A5")
-A2_A3 = ("A2", "A3")
+A2_A3, A3_A5 = ("A2", "A3"), ("A3", "A5")
 _REQUIRED = object()
 
 

@@ -166,6 +166,34 @@ def npu_add_rms_norm_dynamic_quant(
     return pairs[0][0], pairs[1][0], total, pairs[0][1], pairs[1][1]
 
 
+@operator(
+    """_C_ascend::npu_rms_norm_dynamic_quant(Tensor x, Tensor gamma, Tensor? smooth_scale=None,
+    Tensor? beta=None, float epsilon=1e-6) -> (Tensor y_out, Tensor scale_out)""",
+    chips=A2_A3,
+    modes="It returns the normalised input as dynamic int8, with a scale for each row.",
+    source="vllm-ascend's binding and caller.",
+)
+@operator(
+    """custom::npu_rms_norm_dynamic_quant(Tensor x, Tensor gamma, *, Tensor? smooth_scale=None,
+    Tensor? beta=None, float epsilon=1e-6) -> (Tensor, Tensor)""",
+    chips=A2_A3,
+    modes="It is the `_C_ascend` operator.",
+    source="cann-recipes-infer's binding.",
+)
+def npu_rms_norm_dynamic_quant(
+    x: Tensor, gamma: Tensor, smooth_scale: Tensor | None, beta: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    one_of("x", x.dtype, HALVES)
+    checks.check_least_rank("x", x, 2, "[..., H]")
+    checks.check_above("epsilon", epsilon, 0)
+    expect("gamma", gamma, x.shape[-1:], (x.dtype,))
+    expect_optional("smooth_scale", smooth_scale, gamma.shape, (x.dtype,))
+    expect_optional("beta", beta, gamma.shape, (x.dtype,))
+    y, _ = rms_norm(x, gamma, epsilon)
+    y = y if beta is None else y + beta
+    return quantised_rows(y if smooth_scale is None else y * smooth_scale)
+
+
 def _expect_to_int8(name: str, number: int | None, x1: Tensor) -> None:
     dtype = torch.int8 if number is None else as_dtype(name, number)
     if chip_name() == "A5" and dtype in FP8:

@@ -1,4 +1,6 @@
-"""The two operators for rotary position embeddings."""
+"""The operators for rotary position embeddings."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +15,8 @@ from npu_ops.compat.device.operators.arguments import (
     not_emulated,
     one_of,
 )
-from npu_ops.compat.device.operators.arithmetic import interleaved_rope, product, rope
-from npu_ops.compat.device.operators.declaration import operator
+from npu_ops.compat.device.operators.arithmetic import interleaved_rope, paired_rope, product, rope
+from npu_ops.compat.device.operators.declaration import A3_A5, operator
 
 
 @operator(
@@ -43,11 +45,43 @@ def npu_rotary_mul(
     cos, sin = r1.to(input.dtype).float(), r2.to(input.dtype).float()
     if rotate is not None:
         turned = product(input, expect("rotate", rotate, (width, width), FLOATS))
-    elif rotary_mode == "interleave":
-        turned = torch.stack([-input[..., 1::2], input[..., 0::2]], -1).flatten(-2)
-    else:
-        return rope(input, cos, sin).to(input.dtype).contiguous()
-    return (input * cos + turned * sin).to(input.dtype).contiguous()
+        return (input * cos + turned * sin).to(input.dtype).contiguous()
+    rotated = (paired_rope if rotary_mode == "interleave" else rope)(input, cos, sin)
+    return rotated.to(input.dtype).contiguous()
+
+
+@operator(
+    """_C_ascend::inplace_partial_rotary_mul(Tensor(a!) x, Tensor r1, Tensor r2, str rotary_mode,
+    int[] partial_slice) -> ()""",
+    modes="""It rotates neighbouring channels within `partial_slice`, by angles that are float32 or
+    of the input's dtype.""",
+    missing="A5's modes other than `interleave`.",
+    source="vllm-ascend's binding, tiling and caller.",
+)
+@operator(
+    """custom::inplace_partial_rotary_mul(Tensor(a!) x, Tensor r1, Tensor r2, *, str rotary_mode,
+    int[2] partial_slice) -> ()""",
+    chips=A3_A5,
+    modes="It is the `_C_ascend` operator.",
+    missing="The same as for that.",
+    source="cann-recipes-infer's binding and page.",
+)
+def inplace_partial_rotary_mul(
+    x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, partial_slice: Sequence[int]
+) -> None:
+    if chip_name() == "A5" and rotary_mode in ("half", "quarter", "interleave-half"):
+        not_emulated(f"rotary_mode={rotary_mode!r}")
+    one_of("rotary_mode", rotary_mode, ("interleave",))
+    batch, tokens, _, width = expect("x", x, ("B", "S", "N", "D"), FLOATS).shape
+    one_of("x's channels", width, Sizes(1024, step=2))
+    checks.check_size("partial_slice", len(partial_slice), 2, 2, "numbers")
+    start, end = partial_slice
+    if not 0 <= start < end <= width or (end - start) % 2:
+        checks.refuse("partial_slice", f"an even part of {width} channels", list(partial_slice))
+    expect("r1", r1, (batch, "S", 1, end - start), dict.fromkeys((x.dtype, torch.float32)))
+    one_of("r1's positions", r1.shape[1], (1, tokens))
+    expect("r2", r2, r1.shape, (r1.dtype,))
+    x[..., start:end] = paired_rope(x[..., start:end], r1, r2)
 
 
 @operator(

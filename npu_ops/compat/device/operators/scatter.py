@@ -7,18 +7,22 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops.compat import torch_npu
-from npu_ops.compat.device.operators import pages
+from npu_ops.compat.device.operators import pages, ragged
 from npu_ops.compat.device.operators.arguments import (
+    HALVES,
+    INT8,
     INT32,
     expect,
     expect_contiguous,
+    expect_contiguous_pages,
     expect_entries,
     is_real,
     multiple_of,
     not_emulated,
     one_of,
 )
-from npu_ops.compat.device.operators.declaration import OPERATORS, operator
+from npu_ops.compat.device.operators.declaration import A2_A3, OPERATORS, operator
+from npu_ops.compat.torch_npu import _chip
 
 _PAGED = """Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None,
 Tensor? seq_lens=None, str? cache_mode='PA_NZ')"""
@@ -32,6 +36,42 @@ Tensor? seq_lens=None, str? cache_mode='PA_NZ')"""
 def npu_scatter_nd_update(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     copy = input.clone(memory_format=torch.contiguous_format)
     return torch_npu.npu_scatter_nd_update_(copy, indices, updates)
+
+
+@operator(
+    "_C_ascend::npu_scatter_nd_update_v2(Tensor(a!) var, Tensor indices, Tensor update) -> ()",
+    chips=A2_A3,
+    modes="""It is `npu_scatter_nd_update_` for pages that may lie apart, and `update` may have any
+    shape that holds its rows. A first index of -1 is skipped.""",
+    source="vllm-ascend's binding, kernel and callers.",
+)
+def npu_scatter_nd_update_v2(var: Tensor, indices: Tensor, update: Tensor) -> None:
+    checks.check_least_rank("indices", indices, 2, "[..., a]")
+    checks.check_dtype("indices", indices.dtype, checks.INDEX_DTYPES)
+    expect_contiguous_pages(var=var)
+    shape = torch.Size((*indices.shape[:-1], *var.shape[indices.shape[-1] :]))
+    if update.numel() != shape.numel():
+        checks.refuse("update", f"as many values as shape {list(shape)}", list(update.shape))
+    # The kernel sums the indices into one offset, so a later -1 would reach the page before.
+    expect_entries("indices, after the first", indices[..., 1:], 0, checks.INT32_MAX)
+    with _chip.renaming({"input": "var", "updates": "update"}):
+        torch_npu.npu_scatter_nd_update_(var, indices, update.reshape(shape))
+
+
+@operator(
+    "custom::scatter_nd_update_asc(Tensor(a!) var, Tensor indices, Tensor update) -> ()",
+    chips=A2_A3,
+    modes="It writes rows of 1, 128 or 512 channels. A negative index is skipped.",
+    source="cann-recipes-infer's binding and page.",
+)
+def scatter_nd_update_asc(var: Tensor, indices: Tensor, update: Tensor) -> None:
+    width = expect("var", var, ("rows", "D"), (*HALVES, *INT8)).shape[1]
+    one_of("var's channels", width, (1, 128, 512))
+    slots = expect("indices", indices, ("T", 1), checks.INDEX_DTYPES).clamp(min=-1)
+    expect("update", update, (len(slots), width), (var.dtype,))
+    expect_contiguous(var=var)
+    pages.expect_slots("indices", slots, var[:, None, None])
+    pages.write(var[:, None, None], slots, update)
 
 
 @operator(
@@ -138,8 +178,7 @@ def store_kv_block(
     one_of("key_in's row", key_in.shape[1:].numel(), (width,))
     expect_contiguous(key_cache_in=key_cache_in)
     expect_entries("group_len", group_len, 0, block_size)
-    run = torch.repeat_interleave(group_len)
-    step = torch.arange(len(run)) - (group_len.cumsum(0) - group_len)[run]
+    run, step = ragged.places(group_len)
     tokens, slots = group_key_idx[run] + step, group_key_cache_idx[run] + step
     expect_entries("group_key_idx, with each token's offset", tokens, 0, len(key_in) - 1)
     pages.expect_slots("group_key_cache_idx, with each token's offset", slots, key_cache_in)

@@ -5,6 +5,7 @@ from npu_ops.compat.device.operators.samples import (  # noqa: F401
     experts,
     layers,
     prologs,
+    v4,
 )
 from npu_ops.compat.device.operators.samples.drawing import Sample, samples_of
 

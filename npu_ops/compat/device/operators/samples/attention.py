@@ -4,20 +4,16 @@ from collections.abc import Iterator
 
 import torch
 
-from npu_ops.compat.device.operators.samples.drawing import Arguments, Draw, Sample, samples
+from npu_ops.compat.device.operators.samples.drawing import Arguments, Draw, Sample, int32, samples
 
 _PAGES, _PAGE = 4, 128
-
-
-def _int32(*values: int) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def _batch(draw: Draw, side: str) -> Arguments:
     """Two requests, with 1 and 3 queries."""
     return {
-        "actual_seq_lengths_query": _int32(1, 4),
-        f"actual_seq_lengths_{side}": _int32(200, 140),
+        "actual_seq_lengths_query": int32(1, 4),
+        f"actual_seq_lengths_{side}": int32(200, 140),
         "block_table": draw.distinct(_PAGES, _PAGES).view(2, 2),
         "layout_query": "TND",
         f"layout_{side}": "PA_BSND",
@@ -96,12 +92,12 @@ def _paged_scatter(draw: Draw, name: str) -> Iterator[Sample]:
 
 @samples("_C_ascend::store_kv_block_metadata", "_C_ascend::store_kv_block")
 def _store(draw: Draw, name: str) -> Iterator[Sample]:
-    given: Arguments = {"block_size": 16, "group_len": _int32(2, 2, 1, 0, 0, 0)}
-    given["group_key_idx"] = _int32(0, 2, 5, 0, 0, 0)
-    given["group_key_cache_idx"] = _int32(14, 16, 40, 0, 0, 0)
+    given: Arguments = {"block_size": 16, "group_len": int32(2, 2, 1, 0, 0, 0)}
+    given["group_key_idx"] = int32(0, 2, 5, 0, 0, 0)
+    given["group_key_cache_idx"] = int32(14, 16, 40, 0, 0, 0)
     if name.endswith("metadata"):
         given |= {each: torch.full_like(x, 7) for each, x in given.items() if "group" in each}
-        given["slot_mapping_npu"] = _int32(14, 15, 16, 17, -1, 40)
+        given["slot_mapping_npu"] = int32(14, 15, 16, 17, -1, 40)
     else:
         given |= {"key_in": draw.bf16(6, 1, 128), "key_cache_in": draw.bf16(3, 16, 1, 128)}
     yield Sample("three runs", given)
@@ -118,7 +114,7 @@ def _gather(draw: Draw, name: str) -> Iterator[Sample]:
         "full_k_rope": draw.bf16(_PAGES, _PAGE, 64),
         "full_kv_cache": draw.bf16(_PAGES, _PAGE, 512),
         "full_kv_block_table": draw.distinct(_PAGES, _PAGES).view(2, 2),
-        "full_kv_actual_seq": _int32(200, 140),
-        "full_q_actual_seq": _int32(2, 2),
+        "full_kv_actual_seq": int32(200, 140),
+        "full_q_actual_seq": int32(2, 2),
     }
     yield Sample("an empty cache", given | {"selection_topk_block_size": 1})

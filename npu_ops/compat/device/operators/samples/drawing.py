@@ -7,14 +7,24 @@ import torch
 from torch import Tensor
 
 from npu_ops._core.samples import Sampler
+from npu_ops.compat.device.operators.declaration import EVERY_CHIP
 
 Arguments = dict[str, Any]
+
+
+class Plan(NamedTuple):
+    """The call that makes a sample's `metadata`. A card needs one of its own."""
+
+    operator: str
+    arguments: Arguments
 
 
 class Sample(NamedTuple):
     label: str
     arguments: Arguments  # by keyword, with tensors on the CPU
     nz: tuple[str, ...] = ()  # the arguments that a card takes in the NZ format
+    chips: tuple[str, ...] = EVERY_CHIP  # those that take its dtypes
+    plan: Plan | None = None
 
 
 class Draw(Sampler):
@@ -40,6 +50,10 @@ class Draw(Sampler):
         return angles.cos().bfloat16(), angles.sin().bfloat16()
 
 
+def int32(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
 def as_bits(scale: Tensor) -> Tensor:
     """The int64 form of a scale, of which a chip reads the top 19 bits."""
     return scale.view(torch.int32).long() & 0xFFFFE000
@@ -57,6 +71,7 @@ def samples(*names: str) -> Callable[[Drawer], Drawer]:
     return declare
 
 
-def samples_of(name: str) -> list[Sample]:
+def samples_of(name: str, chip: str | None = None) -> list[Sample]:
     """The same samples at every call. An operator that needs several cards has none."""
-    return list(_DRAWERS[name](Draw(), name)) if name in _DRAWERS else []
+    drawn = _DRAWERS[name](Draw(), name) if name in _DRAWERS else ()
+    return [each for each in drawn if chip is None or chip in each.chips]
