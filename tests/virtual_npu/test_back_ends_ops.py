@@ -20,10 +20,12 @@ CARDS = [("A2", "9.0"), ("A3", "9.2"), ("A5", "9.0"), ("A5", "9.2")]
     ("name", "card", "cann"),
     [("torch_npu", *each) for each in CARDS] + [("reference", *CARDS[i]) for i in (0, 2)],
 )
+@pytest.mark.filterwarnings("ignore:npu_ops.lightning_indexer computes every score")
 def test_every_op_agrees_with_the_cpu(name, card, cann):
     target, ran = Target(name, "npu"), set()
     with compat.install(card, device=True, cann=cann):
-        for op in BACKENDS[name].kernels:
+        # The vendor's compressor rounds its entries to 16 bits, so test_back_ends_v4.py has it.
+        for op in BACKENDS[name].kernels.keys() - ({"compress"} if target.is_vendor else set()):
             for sample in SAMPLES[op].draw(Sampler(seed=1, finite=target.is_vendor)):
                 try:
                     compare(op, sample, target)

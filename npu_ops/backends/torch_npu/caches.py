@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from npu_ops._core.torch_private import is_alias
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.formats import fp8
 from npu_ops.layout import Placement
@@ -17,11 +18,39 @@ def in_place(cache: Tensor, keys: Placement, operator: str) -> Tensor | None:
     if cache.is_contiguous():
         return cache
     spaced = keys.table is not None and operator in vendor.chip().reads_spaced_pages
-    if not (spaced and cache[0].is_contiguous() and cache.stride(0) > cache[0].numel()):
+    return whole_pages(cache) if spaced else None
+
+
+def whole_pages(cache: Tensor) -> Tensor | None:
+    """Return a cache whose only gaps are between pages, or None if it has others."""
+    if cache.is_contiguous():
+        return cache
+    if not (cache[0].is_contiguous() and cache.stride(0) > cache[0].numel()):
         return None
     # CANN checks the strides of axes of size 1 too.
     within_page = (math.prod(cache.shape[axis + 1 :]) for axis in range(1, cache.ndim))
     return cache.as_strided(cache.shape, (cache.stride(0), *within_page))
+
+
+def with_whole_pages(cache: Tensor) -> Tensor:
+    """As `whole_pages`, through a copy if need be."""
+    readable = whole_pages(cache)
+    return copied(cache) if readable is None else readable
+
+
+def copied(cache: Tensor) -> Tensor:
+    return fp8.as_indexable(cache).contiguous().view(cache.dtype)
+
+
+def lies_in_rows(codes: Tensor, first: int, part: Tensor, byte: int) -> bool:
+    """Whether `part` is at `byte` in the rows that hold `codes`, which start at offset `first`."""
+    size = part.itemsize
+    return (
+        is_alias(codes, part)
+        and part.storage_offset() * size == first + byte
+        and part.stride(3) == 1
+        and all(codes.shape[i] == 1 or part.stride(i) * size == codes.stride(i) for i in (0, 1))
+    )
 
 
 def gather_pages(cache: Tensor, pages: Tensor) -> Tensor:

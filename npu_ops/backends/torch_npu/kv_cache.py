@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 
 from npu_ops.backends.interface import kernel
+from npu_ops.backends.reference.kv_cache import write
 from npu_ops.backends.reference.quantisation.quantise import up_to_power_of_two
 from npu_ops.backends.torch_npu import scatter, vendor
+from npu_ops.formats import fp8
+from npu_ops.formats.keys import MXFP4
 from npu_ops.formats.quantised import FORMATS
-from npu_ops.ops.kv_cache.calls import WriteCall
+from npu_ops.ops.kv_cache.calls import PackedWriteCall, WriteCall
 
 _LEAST_PEAK = 1e-4
 
@@ -43,5 +46,21 @@ def run(call: WriteCall) -> None:
     if scale_cache is None:
         scatter.write(slots, (cache, rows))
     else:
-        codes, scales = quantised(rows, cache.dtype, scale_cache.shape[-1], power_of_two)
-        scatter.write(slots, (cache, codes), (scale_cache, scales.to(scale_cache.dtype)))
+        quantise = write.quantised if cache.dtype == MXFP4.storage_dtype else quantised
+        codes, scales = quantise(rows, cache.dtype, scale_cache.shape[-1], power_of_two)
+        scales = fp8.as_scales(scales, scale_cache.dtype)
+        scatter.write(slots, (cache, codes), (scale_cache, scales))
+
+
+@kernel(
+    "write_packed_cache",
+    supports={"use_ue8m0"},
+    unsupported_reason=lambda call: scatter.unsupported_caches(*call.cache),
+)
+def write_packed(call: PackedWriteCall) -> None:
+    (values, scales, rope), split = call.cache, call.cache.value_width
+    rows = call.rows[..., :split]
+    rows = rows.to(values.dtype) if scales is None else rows
+    run(WriteCall(values, call.slots, rows, scales, call.power_of_two))
+    if rope is not None:
+        scatter.write(call.slots, (rope, call.rows[..., split:].to(rope.dtype)))

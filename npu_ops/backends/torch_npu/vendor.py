@@ -89,18 +89,29 @@ def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
     return (fp8.cast if dtype in chip().codes else fp8.encode)(values, dtype).view(dtype)
 
 
+def _owner(operator: str) -> tuple[object, str]:
+    """Another project's operator is named "namespace::name"."""
+    namespace, _, name = operator.rpartition("::")
+    return getattr(torch.ops, namespace) if namespace else sys.modules["torch_npu"], name
+
+
+def defines(operator: str) -> bool:
+    return hasattr(*_owner(operator))
+
+
 def missing_reason(operator: str, variant: str = "") -> str | None:
     """`variant` is a keyword that only newer releases have, and that needs a newer kernel."""
-    if not hasattr(sys.modules["torch_npu"], operator):
+    if not defines(operator):
         return f"this torch_npu has no {operator}"
     if variant and variant not in argument_names(getattr(torch.ops.npu, operator).default):
         return f"this torch_npu's {operator} has no {variant}"
     return _lacking.get((operator, "")) or _lacking.get((operator, variant))
 
 
-def call(operator: str, *arguments: Any, variant: str = "", **options: Any) -> Any:
+def call(operator: str, *arguments: Any, variant: str = "", twin: str = "", **options: Any) -> Any:
+    """`twin` is the suffix of a helper to call instead, without which the operator cannot run."""
     try:
-        return getattr(sys.modules["torch_npu"], operator)(*arguments, **options)
+        return getattr(*_owner(operator + twin))(*arguments, **options)
     except RuntimeError as error:
         if not _CANN_LACKS_IT.search(str(error)):
             raise

@@ -154,6 +154,7 @@ def test_nothing_to_select_needs_no_kernel():
         ({"page_size": 8}, {}, "keys a page: .*got 8"),
         ({"page_size": None}, {}, "only paged int8"),
         ({}, {"top_k": 2049}, "selected keys: expected 1 to 2048"),
+        ({}, {"compress_ratio": 4}, "it does not implement compress_ratio"),
     ],
 )
 def test_what_the_kernel_does_not_take(shape, change, reason):

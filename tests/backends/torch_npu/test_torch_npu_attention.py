@@ -8,7 +8,8 @@ import torch
 import npu_ops
 from npu_ops import BackendUnavailable, ParametersInvalid
 from npu_ops.backends.ascend.chips import CANN_VERSIONS
-from npu_ops.backends.torch_npu import attention, vendor
+from npu_ops.backends.torch_npu import vendor
+from npu_ops.backends.torch_npu.attention import sparse as attention
 
 from support.inputs.attention import (
     FP8,

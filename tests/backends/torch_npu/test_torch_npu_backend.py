@@ -217,7 +217,7 @@ def test_the_stand_in_is_never_chosen_but_can_be_forced_from_the_environment(
 @on(["A2", "A5"])
 def test_check_passes_and_can_fail(torch_npu, monkeypatch, capsys):
     assert main(["check", "--backend", "torch_npu"]) == 0
-    assert f"{15 if vendor.chip().name == 'A5' else 12} ok, 0 failed" in capsys.readouterr().out
+    assert f"{16 if vendor.chip().name == 'A5' else 13} ok, 0 failed" in capsys.readouterr().out
 
     real = vendor.call
     monkeypatch.setattr(vendor, "call", lambda name, x, *a, **k: real(name, x.roll(1, -1), *a, **k))

@@ -83,6 +83,10 @@ def _with_rope_and_hadamard(x: Tensor, call: PrologCall) -> Tensor:
     return x @ _matrix(width, pairs, call.interleaved, call.rope_last, call.device)
 
 
+def hadamard_matrix(width: int, device: torch.device) -> Tensor:
+    return _matrix(width, 0, False, False, device)
+
+
 @functools.cache  # a copy to a device waits for it
 def _matrix(
     width: int, pairs: int, interleaved: bool, rope_last: bool, device: torch.device

@@ -8,14 +8,20 @@ from torch import Tensor
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, caches, vendor
 from npu_ops.backends.torch_npu.indexer.topk import best_positions
+from npu_ops.formats.keys import MXFP4
 from npu_ops.layout import Placement
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, IndexerCall, IndexerInputs
 
-OPTIONS = INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores"}
+OPTIONS = INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores", "compress_ratio"}
 _FLOATS_AT_ONCE = 1 << 27  # of gathered keys, and of products
 
 
-@kernel("lightning_indexer_scores", supports=OPTIONS)
+def unsupported_reason(call: IndexerCall) -> str | None:
+    takes = call.inputs.format != MXFP4 or call.has_no_work
+    return None if takes else "it takes no MXFP4 keys"
+
+
+@kernel("lightning_indexer_scores", supports=OPTIONS, unsupported_reason=unsupported_reason)
 def run(call: IndexerCall) -> None:
     """Also selects, for the calls that the vendor's indexers cannot serve."""
     if call.has_no_work:

@@ -1,4 +1,7 @@
-"""Selects with the vendor's two lightning indexers, or else from every score."""
+"""Selects with the vendor's lightning indexers, or else from every score."""
+
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +11,7 @@ from npu_ops.backends.ascend import operands
 from npu_ops.backends.ascend.chips import HALVES, INDEXER, QUANTISED_INDEXER
 from npu_ops.backends.interface import AllocatedOutputs, kernel
 from npu_ops.backends.torch_npu import batch, caches, heads, vendor
-from npu_ops.backends.torch_npu.indexer import scores, topk
-from npu_ops.formats import fp8
+from npu_ops.backends.torch_npu.indexer import compressed, scores, topk
 from npu_ops.ops.indexer.calls import SELECTING_OPS, IndexerCall, IndexerInputs
 
 _PER_TOKEN_AND_HEAD = 0
@@ -24,7 +26,11 @@ def _heads(inputs: IndexerInputs) -> int:
 
 
 def _unsupported_reason(call: IndexerCall) -> str | None:
-    return topk.unsupported_length(call.inputs.batch.keys.capacity) if _needs_scores(call) else None
+    if not _needs_scores(call):
+        return None
+    return scores.unsupported_reason(call) or topk.unsupported_length(
+        call.inputs.batch.keys.capacity
+    )
 
 
 def _needs_scores(call: IndexerCall | None) -> bool:
@@ -38,6 +44,8 @@ def _is_plain(call: IndexerCall) -> bool:
 
 
 def _vendors_reason(call: IndexerCall) -> str | None:
+    if call.inputs.batch.keys.ratio != 1:
+        return compressed.unsupported_reason(call)
     assert call.indices is not None
     inputs, chip = call.inputs, vendor.chip()
     dtype, width, page_size = (
@@ -61,7 +69,14 @@ def _vendors_reason(call: IndexerCall) -> str | None:
     is_fallback=_needs_scores,
 )
 def run(call: IndexerCall) -> AllocatedOutputs | None:
-    if call.has_no_work or not _is_plain(call) or _vendors_reason(call):
+    if call.has_no_work or not _is_plain(call):
+        scores.run(call)
+        return None
+    is_compressed = call.inputs.batch.keys.ratio != 1
+    if reason := _vendors_reason(call):
+        if is_compressed and compressed.fits(call) and not vendor.stand_in():  # it can be installed
+            message = f"npu_ops.lightning_indexer computes every score ({reason})"
+            warnings.warn(message, stacklevel=1)
         scores.run(call)
         return None
     assert call.indices is not None
@@ -69,19 +84,24 @@ def run(call: IndexerCall) -> AllocatedOutputs | None:
     options = batch.keywords(inputs.batch, batch.lengths(inputs.batch), "key")
     options["sparse_count"] = call.indices.shape[-1]
     query_lens = options["actual_seq_lengths_query"]
-    pair = _by_head(inputs, inputs.query), _by_key(inputs, inputs.key)
-    if inputs.query.dtype in HALVES:
-        weights = _by_head(inputs, _float_weights(inputs))
-        indices, _ = vendor.call(_operator(inputs), *pair, weights, **options)
-    else:
-        modes = _PER_TOKEN_AND_HEAD, _PER_TOKEN_AND_HEAD
-        indices = vendor.call(_operator(inputs), *pair, *_factors(inputs), *modes, **options)
-
+    indices = compressed.select(call, options) if is_compressed else _select(inputs, options)
     if query_lens is not None:  # the vendor promises nothing for the rows outside every request
         ends = query_lens[-1] if queries.packed else query_lens[:, None]
         outside = torch.arange(queries.inner, dtype=torch.int32, device=call.device) >= ends
         indices.masked_fill_(outside[..., None, None], -1)
     return AllocatedOutputs(indices if call.sorted else operands.by_rising_position(indices))
+
+
+def _select(inputs: IndexerInputs, options: dict[str, Any]) -> Tensor:
+    indices: Tensor
+    pair = _by_head(inputs, inputs.query), _by_key(inputs, inputs.key)
+    if inputs.query.dtype in HALVES:
+        weights = _by_head(inputs, _float_weights(inputs))
+        indices = vendor.call(_operator(inputs), *pair, weights, **options)[0]
+    else:
+        modes = _PER_TOKEN_AND_HEAD, _PER_TOKEN_AND_HEAD
+        indices = vendor.call(_operator(inputs), *pair, *_factors(inputs), *modes, **options)
+    return indices
 
 
 def _by_head(inputs: IndexerInputs, tensor: Tensor) -> Tensor:
@@ -90,9 +110,7 @@ def _by_head(inputs: IndexerInputs, tensor: Tensor) -> Tensor:
 
 def _by_key(inputs: IndexerInputs, cache: Tensor) -> Tensor:
     readable = caches.in_place(cache, inputs.batch.keys, _operator(inputs))
-    if readable is None:
-        readable = fp8.as_indexable(cache).contiguous().view(cache.dtype)
-    return batch.laid_out(readable, inputs.batch.keys)
+    return batch.laid_out(caches.copied(cache) if readable is None else readable, inputs.batch.keys)
 
 
 def _float_weights(inputs: IndexerInputs) -> Tensor:

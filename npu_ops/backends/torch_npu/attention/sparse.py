@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from npu_ops._core.constraints import first_reason, unsupported
-from npu_ops._core.torch_private import is_alias
 from npu_ops.backends.ascend.chips import ABSORBED_MLA, ATTENTION, PER_TILE, QUANTISED_ATTENTION
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, caches, heads, vendor
@@ -62,7 +61,7 @@ def run(call: SparseCall) -> None:
         return
     lens = batch.lengths(call.batch)
     request, end = batch.requests_and_ends(call.batch, lens, call.device)
-    positions = _visible_first(call.indices, end)
+    positions = batch.visible_first(call.indices, end)
     if (packed_rows := _packed_rows(call)) is not None:
         results = _on_codes(call, packed_rows, positions, lens)
     elif (pair := _float_caches(call)) is not None:
@@ -70,14 +69,6 @@ def run(call: SparseCall) -> None:
     else:
         results = _as_one_request(call, positions, request)
     _finish(call, results, positions[..., 0] >= 0)
-
-
-def _visible_first(indices: Tensor, end: Tensor) -> Tensor:
-    """The kernel stops at the first -1, and does not check a position against the length."""
-    seen = (indices >= 0) & (indices < end[..., None, None])
-    columns = seen.cumsum(-1, dtype=torch.int32) * seen  # the rest all land in column 0
-    room = indices.new_full((*indices.shape[:3], indices.shape[3] + 1), -1, dtype=torch.int32)
-    return room.scatter_(-1, columns.long(), indices.int())[..., 1:].contiguous()
 
 
 def _finish(call: SparseCall, results: _Results, attends: Tensor) -> None:
@@ -111,23 +102,13 @@ def _packed_rows(call: SparseCall) -> Tensor | None:
     if not (
         key.dtype in vendor.chip().attended_codes
         and (scales.dtype, scales.shape[3]) == (torch.float32, 4)
-        and all(_lies_in_rows_of(key, *part) for part in parts)
+        and all(caches.lies_in_rows(key, int(key.storage_offset()), *part) for part in parts)
         and _takes_pages(call)
         and vendor.missing_reason(QUANTISED_ATTENTION) is None
     ):
         return None
     rows = key.as_strided((*key.shape[:3], packed.ROW_BYTES), key.stride())
     return caches.in_place(rows, call.batch.keys, QUANTISED_ATTENTION)
-
-
-def _lies_in_rows_of(key: Tensor, part: Tensor, byte: int) -> bool:
-    size = part.itemsize
-    return (
-        is_alias(key, part)
-        and part.storage_offset() * size == key.storage_offset() + byte
-        and part.stride(3) == 1
-        and all(key.shape[i] == 1 or part.stride(i) * size == key.stride(i) for i in (0, 1))
-    )
 
 
 def _on_codes(call: SparseCall, rows: Tensor, positions: Tensor, lens: batch.Lengths) -> _Results:

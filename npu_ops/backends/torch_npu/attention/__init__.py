@@ -1,0 +1,1 @@
+"""Attention through the vendor's operators."""
