@@ -49,11 +49,11 @@ def load_fp8(
     options.setdefault("generation_config", _generation_config(directory, config))
     # transformers would fill a missing weight with random numbers, and only warn.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    model: PreTrainedModel
     with _reading_in_turn():
-        model, report = model_class.from_pretrained(
+        loaded: tuple[PreTrainedModel, dict[str, Any]] = model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=dtype, **options
         )
+    model, report = loaded
     for name, stored, wanted in sorted(report["mismatched_keys"]):
         refuse(f"{name} of shape {list(wanted)}, as config.json says", str(list(stored)))
     if missing := sorted(report["missing_keys"]):
