@@ -8,6 +8,7 @@ from npu_ops.bench import (
     kv_cache,
     metadata,
     patched,
+    patched_v4,
     quantisation,
     sharded,
     topk,
@@ -29,5 +30,6 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     **writers.SUITES,
     "distributed": sharded.suite,
     "patch": patched.suite,
+    "patch_v4": patched_v4.suite,
     "virtual_npu": virtual_npu.suite,
 }

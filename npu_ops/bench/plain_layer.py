@@ -44,7 +44,7 @@ def step(
         heads[..., :width], key[..., :width], *rope
     )
     weights = indexer.weights_proj(hidden).flatten()
-    scores = _scores(heads[0, :, 0], key.flatten(), weights, history, product, chunk)
+    scores = index_scores(heads[0, :, 0], key.flatten(), weights, *history[2:], product, chunk)
     chosen = scores.topk(min(indexer.index_topk, len(scores)), sorted=False).indices
 
     latents, ropes = (each.index_select(0, chosen) for each in history[:2])
@@ -56,10 +56,16 @@ def step(
     return out
 
 
-def _scores(
-    heads: Tensor, key: Tensor, weights: Tensor, history: History, product: torch.dtype, chunk: int
+def index_scores(
+    heads: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    scales: Tensor | None,
+    product: torch.dtype,
+    chunk: int,
 ) -> Tensor:
-    keys, scales = history.index_keys, history.index_scales
+    """Write the last of the keys, and score them all."""
     if scales is None:
         keys[-1] = key
     else:

@@ -10,6 +10,7 @@ from unittest import mock
 from npu_ops.bench.results import Result
 from npu_ops.bench.timing import Work, time_once
 
+Stages = dict[str, list[str]]  # the functions that each stage's time is spent in
 _ABSORBED = "npu_ops.integrations.transformers.absorbed"
 _STAGES = {
     "projections": ["torch.nn.functional.linear"],
@@ -21,8 +22,8 @@ _STAGES = {
 _LEAST_STEPS = 3
 
 
-def _timed_step(step: Work) -> dict[str, float]:
-    times = dict.fromkeys(_STAGES, 0.0)
+def _timed_step(step: Work, stages: Stages) -> dict[str, float]:
+    times = dict.fromkeys(stages, 0.0)
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **options: Any) -> Any:
@@ -34,17 +35,19 @@ def _timed_step(step: Work) -> dict[str, float]:
         return call
 
     with ExitStack() as stack:
-        for stage, functions in _STAGES.items():
+        for stage, functions in stages.items():
             for name in functions:
                 stack.enter_context(mock.patch(name, timed(stage, resolve_name(name))))
         whole = time_once(step)
     return times | {"everything else": whole - sum(times.values()), "the whole step": whole}
 
 
-def of_fastest_step(work: str, step: Work, seconds: float) -> Iterator[Result]:
+def of_fastest_step(
+    work: str, step: Work, seconds: float, stages: Stages = _STAGES
+) -> Iterator[Result]:
     steps: list[dict[str, float]] = []
     end = time.perf_counter() + seconds
     while len(steps) < _LEAST_STEPS or time.perf_counter() < end:
-        steps.append(_timed_step(step))
+        steps.append(_timed_step(step, stages))
     for stage, spent in min(steps, key=lambda times: times["the whole step"]).items():
         yield Result(f"{work}: {stage}", [], spent)

@@ -25,7 +25,7 @@ def test_info_as_a_module():
 
 def test_every_cpp_kernel_has_a_benchmark():
     # The statistics op runs sparse_attention's kernel.
-    others = {"distributed", "patch", "virtual_npu"}
+    others = {"distributed", "patch", "patch_v4", "virtual_npu"}
     assert set(SUITES) - others == set(KERNELS) - {"sparse_attention_statistics"}
 
 

@@ -34,9 +34,14 @@ class _Steps:
     def under_way(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def seen(self) -> int:
+        """The tokens of all finished passes, as transformers counts them."""
+        return self.pool.length()
+
     def length(self, layer: int) -> int:
         has_filled = self.under_way and layer not in self._waiting
-        return self.pool.length() + (self._span[2] if has_filled else 0)
+        return self.seen + (self._span[2] if has_filled else 0)
 
     def fill(self, layer: int, rows: int, tokens: int, write: Callable[[int], T]) -> T:
         """Return `write(position of the first new token)`. An error takes the whole pass back."""
@@ -53,12 +58,13 @@ class _Steps:
 
     def shorten(self, log: UndoLog, length: int) -> None:
         for seq in self.pool.seqs:
+            self.pool._check_reach("tokens_to_remove", seq, length)
             self.pool._set_length(log, seq, min(length, self.pool.length(seq)))
 
     def _fill(
         self, log: UndoLog, layer: int, rows: int, tokens: int, write: Callable[[int], T]
     ) -> T:
-        first = self.pool.length()
+        first = self.seen
         if not self.under_way:
             self._begin(log, rows, first, tokens)
         elif layer not in self._waiting or (rows, first, tokens) != self._span:
@@ -67,10 +73,14 @@ class _Steps:
         result = write(first)
         assign(log, self, "_waiting", self._waiting - {layer})
         if not self.under_way:
-            for seq in range(rows):
-                self.pool._set_length(log, seq, first + tokens)
+            self._finish(log)
             self.pool._shrink(log)
         return result
+
+    def _finish(self, log: UndoLog) -> None:
+        rows, first, tokens = self._span
+        for seq in range(rows):
+            self.pool._set_length(log, seq, first + tokens)
 
     def _begin(self, log: UndoLog, rows: int, first: int, tokens: int) -> None:
         pool = self.pool
@@ -139,10 +149,7 @@ class PooledCache(Cache):
         count = checks.as_integer("tokens_to_remove", tokens_to_remove)
         if count > 0:
             checks.refuse("tokens_to_remove", "0 or a negative number", count)
-        length = max(0, self.pool.length() + count)
-        for seq in self.pool.seqs:
-            self.pool._check_reach("tokens_to_remove", seq, length)
-        atomically(self._shorten, length)
+        atomically(self._shorten, max(0, self._steps.seen + count))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

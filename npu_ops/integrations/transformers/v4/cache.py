@@ -11,7 +11,7 @@ from npu_ops._core import checks
 from npu_ops.cache import PagedCache
 from npu_ops.cache.layout import FilePath
 from npu_ops.cache.pool import DEFAULT_ROLLBACK
-from npu_ops.cache.undo import UndoLog, atomically
+from npu_ops.cache.undo import UndoLog
 from npu_ops.formats.keys import FLOAT_DTYPES
 from npu_ops.integrations.transformers import attachments, families
 from npu_ops.integrations.transformers.pooled_cache import PooledCache, _Layer
@@ -98,17 +98,6 @@ class CompressedCache(PooledCache):
         pool._describe({"kind": "CompressedCache"})
         self._steps, self._scratch = Steps(pool, len(attentions)), Scratch()
         Cache.__init__(self, layers=[_Layer(self._steps, i) for i in range(len(attentions))])
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """Drop that many tokens, given as a negative number as transformers does.
-
-        Raises:
-            ParametersInvalid: If that goes deeper than `max_rollback`. Nothing is dropped.
-        """
-        count = checks.as_integer("tokens_to_remove", tokens_to_remove)
-        if count > 0:
-            checks.refuse("tokens_to_remove", "0 or a negative number", count)
-        atomically(self._shorten, max(0, self._steps.seen + count))
 
     def update(self, *arguments: Any, **options: Any) -> NoReturn:
         """A stock attention calls this, and is refused."""

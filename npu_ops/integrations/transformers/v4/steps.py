@@ -1,7 +1,6 @@
 """How a forward pass grows a V4 pool. Padding is not stored, so the lengths may differ."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +8,6 @@ from torch import Tensor
 from npu_ops._core import checks
 from npu_ops.cache.undo import UndoLog, assign
 from npu_ops.integrations.transformers.pooled_cache import _Steps
-
-T = TypeVar("T")
 
 
 class Span(NamedTuple):
@@ -32,10 +29,6 @@ class Steps(_Steps):
     def seen(self) -> int:
         """The tokens so far, with their padding."""
         return self.pool.length() if self._counts is None else self._counts.shape[1] - 1
-
-    def length(self, layer: int) -> int:
-        has_filled = self.under_way and layer not in self._waiting
-        return self.seen + (self.span.tokens if has_filled else 0)
 
     def shorten(self, log: UndoLog, length: int) -> None:
         pool, counts = self.pool, self._counts
@@ -60,23 +53,10 @@ class Steps(_Steps):
     def _keep_counts(self, log: UndoLog, counts: Tensor | None) -> None:
         assign(log, self, "_counts", _if_padded(counts))
 
-    def _fill(
-        self, log: UndoLog, layer: int, rows: int, tokens: int, write: Callable[[int], T]
-    ) -> T:
-        first = self.seen
-        if not self.under_way:
-            self._begin(log, rows, first, tokens)
-        elif layer not in self._waiting or (rows, first, tokens) != self._span:
-            got = "one whose last pass stopped part way. That pass is now undone: call again"
-            checks.refuse("cache", "one that each layer fills once a pass", got)
-        result = write(first)
-        assign(log, self, "_waiting", self._waiting - {layer})
-        if not self.under_way:
-            for seq, end in enumerate(self.span.ends):
-                self.pool._set_length(log, seq, end)
-            self.pool._shrink(log)
-            assign(log, self, "_counts", self.span.counts)
-        return result
+    def _finish(self, log: UndoLog) -> None:
+        for seq, end in enumerate(self.span.ends):
+            self.pool._set_length(log, seq, end)
+        assign(log, self, "_counts", self.span.counts)
 
     def _begin(self, log: UndoLog, rows: int, first: int, tokens: int) -> None:
         pool, span = self.pool, _read_mask(self.mask, rows, first, tokens)
