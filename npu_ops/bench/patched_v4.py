@@ -1,4 +1,4 @@
-"""One indexed attention layer of transformers' DeepSeek-V4: patched, in plain PyTorch, and stock."""
+"""One indexed attention layer of transformers' DeepSeek-V4, patched and in plain PyTorch."""
 
 import copy
 import importlib.util

@@ -69,10 +69,12 @@ class Group:
         """Return each row's slot, or -1 if its page is not kept."""
         slots = array("q")
         for run in self.table.runs(seq, first, end):
-            if self._is_kept(run):
-                slots.frombytes(np.arange(run.start, run.stop, dtype=np.int64).tobytes())
-            else:
+            if not self._is_kept(run):
                 slots += array("q", [-1]) * (run.stop - run.start)
+            elif run.stop - run.start == 1:
+                slots.append(run.start)
+            else:
+                slots.frombytes(np.arange(run.start, run.stop, dtype=np.int64).tobytes())
         return slots
 
     def block_table(self, seqs: Sequence[int]) -> "array[int]":

@@ -70,22 +70,24 @@ class _Call:
 
     def run(self, hidden: Tensor, rope: Rope) -> Tensor:
         module, shared, kept = self.module, self.shared, self.kept
-        compressed_query = _normalised(module.q_a_norm, module.q_a_proj(hidden))
-        rows = rope.turn_(_normalised(module.kv_norm, module.kv_proj(hidden)).unsqueeze(2))
-        rows = shared.whole.pack(rows).reshape(-1, 1, module.head_dim).to(kept.window.pages.dtype)
-        recent = window.write(kept.window, shared, rows)
+        (rows, tokens, _), whole = hidden.shape, shared.whole
+        low_rank, new = module.q_a_proj(hidden), module.kv_proj(hidden)
+        compressed_query = _normalised(module.q_a_norm, low_rank)
+        new = rope.turn_(_normalised(module.kv_norm, new).view(rows, tokens, 1, -1))
+        recent = window.write(kept.window, shared, whole.pack(new).view(-1, 1, module.head_dim))
         if kept.compressor is not None and not self._calls_compressor:
             compressor.compress(self._compressor, kept.compressor, shared, hidden)
             if kept.indexer is not None and not self._calls_indexer:
                 compressor.compress(self._indexer, kept.indexer, shared, hidden)
 
-        tokens, step = hidden.shape[1], self._piece_size(hidden)
-        pieces = [shared.piece(x, min(x + step, tokens)) for x in range(0, tokens, step)]
-        outs = [
-            self._attend(x, recent, x.of(hidden), x.of(compressed_query), Rope(x.of(rope.turns)))
-            for x in pieces
-        ]
-        return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
+        if tokens == 1 or (step := self._piece_size(hidden)) == tokens:
+            return self._attend(whole, recent, hidden, compressed_query, rope)
+        outs = []
+        for start in range(0, tokens, step):
+            part = (piece := shared.piece(start, min(start + step, tokens))).tokens
+            inputs = hidden[:, part], compressed_query[:, part], rope.part(part)
+            outs.append(self._attend(piece, recent, *inputs))
+        return torch.cat(outs, 1)
 
     def _piece_size(self, hidden: Tensor) -> int:
         module, (rows, tokens, _) = self.module, hidden.shape
@@ -107,9 +109,10 @@ class _Call:
         rope: Rope,
     ) -> Tensor:
         module, (pages, table) = self.module, recent
-        query = module.q_b_proj(compressed_query).unflatten(-1, (-1, module.head_dim))
-        query = rope.turn_(_normalised(module.q_b_norm, query, heads_first=True))
+        leading, query = hidden.shape[:2], module.q_b_proj(compressed_query)
         sources = self._entries(piece, hidden, compressed_query, rope)
+        query = query.view(*leading, -1, module.head_dim)
+        query = rope.turn_(_normalised(module.q_b_norm, query, heads_first=True))
         edited = self._calls_compressor or self._calls_indexer  # so it may look ahead
         if edited or piece.has_short_windows(module.sliding_window):
             table = table.clamp(min=0)  # with indices, the op wants a page for every entry
@@ -128,7 +131,7 @@ class _Call:
             **sources,
         )
         out = rope.turn_(piece.unpack(out), back=True)
-        grouped = module.o_a_proj(out.view(*out.shape[:2], module.config.o_groups, -1))
+        grouped = module.o_a_proj(out.view(*leading, module.config.o_groups, -1))
         projected: Tensor = module.o_b_proj(grouped.flatten(2))
         return projected
 
@@ -178,7 +181,11 @@ def _normalised(norm: Any, x: Tensor, heads_first: bool = False) -> Tensor:
     if not (attachments.is_stock(norm) and type(norm).__name__.startswith("DeepseekV4")):
         out: Tensor = norm(x.transpose(1, 2)).transpose(1, 2) if heads_first else norm(x)
         return out.clone(memory_format=torch.contiguous_format)
-    gain = getattr(norm, "weight", None)
-    if gain is None or gain.dtype == x.dtype:
-        return rms_norm(x, x.shape[-1:], gain, norm.variance_epsilon)
-    return rms_norm(x.float(), x.shape[-1:], gain.float(), norm.variance_epsilon).to(x.dtype)
+    gain, eps = getattr(norm, "weight", None), norm.variance_epsilon
+    if not x.is_cpu:
+        wide = x if gain is None else x.to(gain.dtype)
+        return rms_norm(wide, x.shape[-1:], gain, eps).to(x.dtype)
+    # On a CPU, rms_norm is twice as many ops, and several copies of the input.
+    size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    out = x * size.mul_(size).div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (out if gain is None else out.mul_(gain)).to(x.dtype)

@@ -52,9 +52,11 @@ def select(
 ) -> Tensor:
     """Return a piece's selection in its layout. Its keys must be in the cache already."""
     keys, scales, width = kept.entries.pages, kept.scale_pages, indexer.head_dim
-    query = piece.pack(indexer.q_b_proj(compressed_query).unflatten(-1, (-1, width)))
+    (rows, tokens, _), (cos, sin, _) = hidden.shape, rope
     weights = piece.pack(indexer.scorer.weights_proj(hidden))
-    cos, sin = piece.pack(rope.turns.expand(len(hidden), -1, -1, -1, -1)).select(-3, 0).unbind(-1)
+    query = piece.pack(indexer.q_b_proj(compressed_query).reshape(rows, tokens, -1, width))
+    if cos.shape[0] != rows:
+        cos, sin = cos.expand(rows, -1, -1), sin.expand(rows, -1, -1)
 
     # The prolog serves for the queries alone: its key has no slot.
     is_mxfp4, unused = keys.dtype == torch.uint8, indexer.kv_norm.weight.detach()
@@ -63,12 +65,12 @@ def select(
         query,
         query.select(-2, 0),
         weights,
-        cos,
-        sin,
+        piece.pack(cos),
+        piece.pack(sin),
         unused,
         unused,
         *caches,
-        torch.full(query.shape[:-2], -1, dtype=torch.int32, device=query.device),
+        piece.no_slots,
         interleaved=True,
         rope_last=True,
         hadamard=kept.takes_hadamard(width),

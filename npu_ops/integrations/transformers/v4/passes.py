@@ -1,8 +1,11 @@
 """The tables and lengths that the layers on one device share during a forward pass."""
 
+import math
 from array import array
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +20,7 @@ class Piece:
 
     def __init__(self, pool: PagedCache, span: Span, tokens: slice, device: torch.device) -> None:
         self.tokens, self._span, self._device = tokens, span, device
+        self._tensor = partial(_on_device, pool, device)
         self._first, self._end = span.first + tokens.start, span.first + tokens.stop
         self._shape = len(span.starts), tokens.stop - tokens.start
         self._real: Tensor | None = None  # among all of its tokens, row by row
@@ -27,14 +31,16 @@ class Piece:
             ends, new = counts[:, -1].tolist(), (counts[:, -1] - counts[:, 0]).tolist()
             if min(new) < self._shape[1]:
                 self._real = counts.diff().flatten().nonzero()[:, 0].to(device)
-                self.query_lens = pool._tensor(array("i", new), device)
-        self.key_lens = pool._tensor(array("i", ends), device)
+                self.query_lens = self._tensor(array("i", new))
+        self.key_lens = self._tensor(array("i", ends))
         self.layout = "BSND" if self._real is None else "TND"
         self._has_short_windows: dict[int, bool] = {}
 
-    def of(self, x: Tensor) -> Tensor:
-        """Return its part of a tensor for the whole pass."""
-        return x if self._shape[1] == self._span.tokens else x[:, self.tokens]
+    @cached_property
+    def no_slots(self) -> Tensor:
+        """-1 for each token."""
+        shape = self._shape if self._real is None else self._real.shape
+        return self._tensor(array("i", [-1]) * math.prod(shape), shape)
 
     def pack(self, x: Tensor) -> Tensor:
         """[batch, tokens, ...] -> the same, or [real tokens, ...] if any is padding."""
@@ -90,8 +96,9 @@ class Pass:
     def table(self, group: Group) -> Tensor:
         if group not in self._tables:
             rows = len(self.span.starts)
-            table = self.pool._tensor(group.block_table(range(rows)), self.device)
-            self._tables[group] = table.view(rows, table.shape[0] // rows)
+            table = group.block_table(range(rows))
+            shape = rows, len(table) // rows
+            self._tables[group] = _on_device(self.pool, self.device, table, shape)
         return self._tables[group]
 
     def slots(self, group: Group) -> tuple[Tensor, bool]:
@@ -100,7 +107,7 @@ class Pass:
             slots, rows_for = array("q"), group.kind.rows_for
             for seq, (start, end) in enumerate(zip(self.span.starts, self.span.ends, strict=True)):
                 slots += group.slots(seq, rows_for(start), rows_for(end))
-            self._slots[group] = self.pool._tensor(slots, self.device), -1 not in slots
+            self._slots[group] = _on_device(self.pool, self.device, slots), -1 not in slots
         return self._slots[group]
 
     def rope(self, kind: str, embeddings: tuple[Tensor, Tensor]) -> Rope:
@@ -116,3 +123,15 @@ class Pass:
             return span.counts.to(self.device)
         counts = torch.arange(span.first + span.tokens + 1, device=self.device)
         return counts.expand(len(span.starts), -1)
+
+
+def _on_device(
+    pool: PagedCache,
+    device: torch.device,
+    numbers: "array[int]",
+    shape: Sequence[int] | None = None,
+) -> Tensor:
+    shape = [len(numbers)] if shape is None else shape
+    if device.type == "cpu" and numbers:  # it keeps their memory, which spares two ops
+        return torch.from_numpy(np.ndarray(shape, numbers.typecode, numbers))
+    return pool._tensor(numbers, device).view(shape)

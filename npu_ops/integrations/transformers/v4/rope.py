@@ -7,24 +7,31 @@ from torch import Tensor
 
 
 class Rope(NamedTuple):
-    turns: Tensor  # float32 [batch or 1, tokens, 1, pairs, 2]: each pair's cosine and sine
+    cos: Tensor  # float32 [batch or 1, tokens, pairs]
+    sin: Tensor
+    turns: Tensor | None  # both as complex [batch or 1, tokens, 1, pairs], which an NPU lacks
 
     @staticmethod
     def of(cos: Tensor, sin: Tensor) -> "Rope":
         """transformers repeats each pair's entry."""
-        return Rope(torch.stack([cos[:, :, None, ::2], sin[:, :, None, ::2]], -1).float())
+        cos, sin = cos[..., ::2].float(), sin[..., ::2].float()
+        return Rope(cos, sin, torch.complex(cos, sin).unsqueeze(2) if cos.is_cpu else None)
+
+    def part(self, tokens: slice) -> "Rope":
+        turns = None if self.turns is None else self.turns[:, tokens]
+        return Rope(self.cos[:, tokens], self.sin[:, tokens], turns)
 
     def turn_(self, x: Tensor, back: bool = False) -> Tensor:
         """Turn a contiguous [batch, tokens, heads, D] in place."""
-        turns, width = self.turns, 2 * self.turns.shape[-2]
-        pairs = x.narrow(-1, x.shape[-1] - width, width).unflatten(-1, turns.shape[-2:])
-        if x.is_cpu and x.shape[-1] % 2 == 0:  # in one op; an NPU has no complex numbers
-            by, wide = torch.view_as_complex(turns), pairs.float()
-            torch.view_as_complex(wide).mul_(by.conj() if back else by)
-            if wide is not pairs:
-                pairs.copy_(wide)
+        turns, pairs = self.turns, self.cos.shape[-1]
+        last = x[..., x.shape[-1] - 2 * pairs :]
+        if turns is None or x.shape[-1] % 2 or not pairs:
+            cos, sin = self.cos[:, :, None], (-self.sin if back else self.sin)[:, :, None]
+            a, b = last[..., ::2], last[..., 1::2]
+            last.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2))
             return x
-        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-        sin = -sin if back else sin
-        pairs.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], -1))
+        wide = last.float()
+        wide.view(torch.complex64).mul_(turns.conj() if back else turns)
+        if wide is not last:
+            last.copy_(wide)
         return x

@@ -12,6 +12,7 @@ def write(window: Stream, shared: Pass, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Cache [real tokens, 1, D]. Return the pages and the table that the new tokens attend to."""
     pages, table = window.pages, shared.table(window.group)
     slots, keeps_all = shared.slots(window.group)
+    rows = rows if rows.dtype == pages.dtype else rows.to(pages.dtype)
     npu_ops.write_cache(pages, slots, rows)
     return (pages, table) if keeps_all else _for_a_long_prompt(window, shared, rows)
 
