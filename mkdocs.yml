@@ -19,6 +19,7 @@ nav:
       - guides/vllm-ascend.md
       - guides/decode-step.md
       - guides/transformers.md
+      - guides/deepseek-v4.md
       - guides/kv-cache.md
       - guides/gpu.md
       - guides/distributed.md

@@ -19,7 +19,7 @@ if [[ ! -f $here/../examples/$example.py ]]; then
 fi
 
 case $example in
-  attention_layer | context_parallel | decode) extras= ;;
+  attention_layer | context_parallel | decode | deepseek_v4) extras= ;;
   *) extras=examples ;;
 esac
 source "$here/setup.sh" "$extras"

@@ -70,6 +70,17 @@ def test_attention_layer_decodes_as_it_prefills(run):
     assert float(re.search(r"differs by (.*)\.", output)[1]) < 0.05  # a near tie may swap a key
 
 
+@pytest.mark.parametrize("context", [0, 4349])
+def test_deepseek_v4_finishes_an_entry_of_each_ratio(run, context):
+    output = run("deepseek_v4", "--context", context, "--steps", 4)
+    errors = [float(each) for each in re.findall(r"error ([\d.]+)", output)]
+    assert len(errors) == 10
+    assert 0 < max(errors) < 0.06
+    assert f"after a rollback of 4: {context + 1} tokens" in output
+    assert len(re.findall(r"[\d.]+ ms$", output, re.M)) == 7
+    assert int(re.search(r"room for (\d+) pages", output)[1]) <= 4
+
+
 def test_generate_gives_the_same_tokens_after_patch(run):
     output = run("generate", "--prompt", 300, "--steps", 4)
     assert re.search(r"^patch\(model\) .* 4 of 4$", output, re.M)
@@ -142,7 +153,7 @@ def test_real_text_keeps_nine_tenths_of_a_real_models_attention(run):
 def test_run_script_lists_the_examples_when_given_another_name():
     done = subprocess.run([ROOT / "scripts" / "run.sh", "$(nope)"], capture_output=True, text=True)
     assert done.returncode == 2
-    names = "attention_layer context_parallel decode generate kv_cache real_text vllm"
+    names = "attention_layer context_parallel decode deepseek_v4 generate kv_cache real_text vllm"
     assert done.stderr == f"No example is named '$(nope)'. Choose from: {names}\n"
 
 

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import find_packed_sequence_indices
 
 from npu_ops._core import checks
 from npu_ops.integrations.transformers import attachments
@@ -39,6 +40,16 @@ def check_replaceable(attention: Any) -> None:
 def check_attention_function(module: Any) -> None:
     if not (name := module.config._attn_implementation or "eager").startswith(_STOCK_ATTENTIONS):
         checks.refuse("attn_implementation", "one of transformers' own, which we replace", name)
+
+
+def check_not_packed(arguments: dict[str, Any]) -> None:
+    """Refuse a decoder's arguments if transformers would take them for packed sequences."""
+    mask, cache, positions = map(arguments.get, ("attention_mask", "cache", "position_ids"))
+    packed = arguments.get("cu_seq_lens_q") is not None
+    if mask is None and cache is None and positions is not None:
+        packed |= find_packed_sequence_indices(positions) is not None
+    if packed:
+        checks.refuse("attention_mask", "a padded batch", "packed sequences")
 
 
 def check_options(module: Any, options: dict[str, Any]) -> None:

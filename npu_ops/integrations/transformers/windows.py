@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import create_compression_mask, find_packed_sequence_indices
+from transformers.masking_utils import create_compression_mask
 
-from npu_ops._core import checks
-from npu_ops.integrations.transformers import forwards
+from npu_ops.integrations.transformers import forwards, limits
 from npu_ops.integrations.transformers.padding import Padding
 
 
@@ -18,16 +17,12 @@ def decode(decoder: Any, **arguments: Any) -> Any:
 
 def _masks(config: Any, arguments: dict[str, Any]) -> Any:
     """Give every type of layer the indexed layers' mask. Their own has an entry for each pair."""
-    mask, cache, positions = map(arguments.get, ("attention_mask", "cache", "position_ids"))
+    mask, cache = arguments.get("attention_mask"), arguments.get("cache")
     tokens = arguments.get("inputs_embeds")
     tokens = arguments.get("input_ids") if tokens is None else tokens
     if isinstance(mask, dict) or tokens is None:
         return mask
-    packed = arguments.get("cu_seq_lens_q") is not None
-    if mask is None and cache is None and positions is not None:
-        packed |= find_packed_sequence_indices(positions) is not None
-    if packed:
-        checks.refuse("attention_mask", "a padded batch", "packed sequences")
+    limits.check_not_packed(arguments)
     counts = create_compression_mask(config, tokens, mask, cache, layer_idx=0)
     return dict.fromkeys(config.layer_types, counts)
 

@@ -96,7 +96,7 @@ class Pass:
     def table(self, group: Group) -> Tensor:
         if group not in self._tables:
             rows = len(self.span.starts)
-            table = group.block_table(range(rows))
+            table = group.block_table(range(rows)) or array("i", [0]) * rows
             shape = rows, len(table) // rows
             self._tables[group] = _on_device(self.pool, self.device, table, shape)
         return self._tables[group]

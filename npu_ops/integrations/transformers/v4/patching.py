@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
-from transformers.masking_utils import find_packed_sequence_indices
 
 from npu_ops._core import checks
 from npu_ops.formats import mxfp4
@@ -56,11 +55,7 @@ def _masks(config: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         return {}
     if not arguments.get("is_causal", getattr(config, "is_causal", True)):
         checks.refuse("is_causal", "True, since the model is patched", False)
-    packed = arguments.get("cu_seq_lens_q") is not None
-    if mask is None and cache is None and positions is not None:
-        packed |= find_packed_sequence_indices(positions) is not None
-    if packed:
-        checks.refuse("attention_mask", "a padded batch", "packed sequences")
+    limits.check_not_packed(arguments)
     if mask is None:
         return {"attention_mask": {"sliding_attention": None}}
 
