@@ -30,7 +30,7 @@ _STAGES = {
 }
 
 
-def one_layer(dtype: torch.dtype = torch.float32, **sizes: int) -> Any:
+def one_layer(dtype: torch.dtype, **sizes: int) -> Any:
     """V4-Flash's attention, but for `sizes`, with sinks and position biases that are not zero."""
     import transformers
 
@@ -125,7 +125,7 @@ def plain_steps(
 
 
 def _check_agreement(ours: Tensor, theirs: Tensor, index_dtype: torch.dtype | None) -> None:
-    """Quantised keys swap a few of the selected entries. An unrelated selection differs by 1.2."""
+    """Quantised keys swap a few of the selected entries. An unrelated selection differs by 1."""
     exact = index_dtype is None and ours.dtype == torch.float32
     limit = 1e-4 if exact else 0.3 if index_dtype in (None, torch.int8) else 0.8
     if not (error := float((ours - theirs).float().norm() / theirs.float().norm())) < limit:
@@ -156,7 +156,7 @@ def suite(seconds: float) -> Iterator[Result]:
         return
     from npu_ops.integrations.transformers import CompressedCache, patch
 
-    stock, name = one_layer(**_NARROW), "a narrow layer's step"
+    stock, name = one_layer(torch.float32, **_NARROW), "a narrow layer's step"
     yield from _decode(name, stock, None, seconds, None)
     yield from _decode(name, stock, torch.float4_e2m1fn_x2, seconds, None)
     yield from _decode(name, stock, torch.int8, seconds, _TARGET)

@@ -12,9 +12,10 @@ import torch
 import npu_ops
 from npu_ops import KVCache, PrefixStore
 from npu_ops.cache import pool as pool_module
-from npu_ops.integrations.transformers import LatentCache, ModelCache, patch
+from npu_ops.integrations.transformers import CompressedCache, LatentCache, ModelCache, patch
 
 from support.models import PROMPTS, decoder, stock_model
+from support.v4_models import CSA, stock_v4
 
 PACKAGE = Path(npu_ops.__file__).parent
 WATCHED = str(PACKAGE / "cache"), str(PACKAGE / "integrations")
@@ -156,6 +157,16 @@ def test_a_patched_layer():
     rope = model.rotary_emb(hidden, torch.tensor([[3, 4]]))
     attention = model.layers[0].self_attn
     assert_all_or_nothing(cache, lambda cache: attention(hidden, rope, None, cache))
+
+
+@pytest.mark.full
+def test_a_patched_v4_layer():
+    model = patch(stock_v4(layer_types=[CSA])).model
+    model(PROMPTS[:, :14], cache=(cache := CompressedCache(model, page_size=4, max_rollback=1)))
+    hidden, positions = torch.randn(2, 30, 48), torch.arange(14, 44)[None]
+    rope = {"compress": model.rotary_emb(hidden, positions, "compress")}
+    attention = model.layers[0].self_attn
+    assert_all_or_nothing(cache, lambda cache: attention(hidden, rope, positions, None, cache))
 
 
 @pytest.mark.parametrize("kind", [ModelCache, LatentCache])

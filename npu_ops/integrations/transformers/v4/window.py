@@ -21,7 +21,9 @@ def _for_a_long_prompt(window: Stream, shared: Pass, rows: Tensor) -> tuple[Tens
     """The pool keeps only the prompt's end, so each layer in turn puts all of it in pages."""
     group, span, size = window.group, shared.span, window.group.layout.page_size
     table = torch.full(shared.table(group).shape, -1, dtype=torch.int32)
-    slots, old, places, count = [], [], [], 0
+    old: list[int] = []  # the pool's pages that the first queries read
+    places: list[int] = []
+    slots, count = [], 0
     for seq, (start, end) in enumerate(zip(span.starts, span.ends, strict=True)):
         first, new, last = (
             group.kind.first_needed(start) // size,
