@@ -3,6 +3,13 @@
 namespace npu_ops {
 namespace {
 
+// The start of DLPack's DLPackExchangeAPI.
+struct ExchangeApi {
+  uint32_t major_version, minor_version;
+  void *older_api, *allocate, *export_managed, *import_managed;
+  decltype(describe_tensor) describe;
+};
+
 DType dtype_of(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(dtype.code);
@@ -28,7 +35,14 @@ void find_torch() {
   tensor_type = tensor.inc_ref();
   dtype_type = nb::object(nb::module_::import_("torch").attr("dtype")).release();
   is_neg = nb::object(tensor.attr("is_neg")).release();
-  to_dlpack = nb::object(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")).release();
+  parameter_type = nb::object(nb::module_::import_("torch.nn").attr("Parameter")).release();
+  const nb::object capsule = tensor.attr("__dlpack_c_exchange_api__");
+  const auto* api =
+      static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!api) throw nb::python_error();
+  if (api->major_version != 1)
+    throw nb::import_error("this torch has an unknown version of DLPack");
+  describe_tensor = api->describe;
 }
 
 Tensor view_of(nb::handle handle) {

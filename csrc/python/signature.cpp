@@ -21,7 +21,7 @@ class Signature {
   bool add_argument(nb::handle argument, Extent& extent) {
     if (argument.is_none()) {
       add('n');
-    } else if (argument.type().is(tensor_type)) {
+    } else if (argument.type().is(tensor_type) || argument.type().is(parameter_type)) {
       return add_tensor(argument, extent);
     } else if (int64_t number; PyLong_Check(argument.ptr())) {
       if (!nb::try_cast(nb::int_(argument), number)) return false;

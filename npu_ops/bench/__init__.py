@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 from npu_ops.bench import (
     attention,
+    compressed_attention,
+    compressor,
     indexer,
     kv_cache,
     metadata,
@@ -27,6 +29,8 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     **metadata.SUITES,
     **kv_cache.SUITES,
     "sparse_attention": attention.attention_suite,
+    "compressed_attention": compressed_attention.suite,
+    "compress": compressor.suite,
     **writers.SUITES,
     "distributed": sharded.suite,
     "patch": patched.suite,

@@ -16,7 +16,7 @@ from npu_ops.bench.timing import Work, best_times, time_once
 LATENT, ROPE, PAGE_SIZE, SCALE = 512, 64, 128, 0.1352
 _TOKENS, _K = 131072, 2048
 _SELECTIONS = 32  # calls take turns among them, so that the rows come from memory, as in a model
-_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 
 Attend = Callable[[Tensor, Tensor], Tensor]  # (query [heads, 576], positions [k]) -> [heads, 512]
 
@@ -77,7 +77,7 @@ def baselines(cache: LatentPages) -> dict[str, Attend]:
             return rows.to(dtype)
         keys, codes = torch.empty(len(rows), LATENT + ROPE, dtype=dtype), rows[:, :LATENT]
         if by_table:
-            values = _FP8_VALUES.to(dtype).index_select(0, codes.int().view(-1))
+            values = FP8_VALUES.to(dtype).index_select(0, codes.int().view(-1))
         else:
             values = codes.view(cache.rows.dtype).to(dtype)
         scales = rows[:, LATENT : LATENT + 16].view(torch.float32).to(dtype)

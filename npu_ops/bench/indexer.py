@@ -74,6 +74,21 @@ def _int8_cases() -> Iterator[tuple[str, dict[str, Any], Goal]]:
     yield "int8, 16 ragged requests of 2 tokens", _inputs(_RAGGED, 2), _NO_GOAL
 
 
+def mxfp4_against_int8(keys: int, seconds: float) -> Result:
+    """Both sides quantise normally distributed values, which decides the spread of the scales."""
+    inputs = _inputs([keys], dtype=torch.bfloat16)
+    contenders = {}
+    for name, quantise in (
+        ("ours", npu_ops.mxfp4_quant),
+        ("ours, int8", npu_ops.npu_dynamic_quant),
+    ):
+        parts = (*quantise(inputs["query"]), *quantise(inputs["key"]))
+        names = "query", "query_scale", "key", "key_scale"
+        contenders[name] = _indexer(inputs | dict(zip(names, parts, strict=True)))
+    times = best_times(contenders, seconds)
+    return against_fastest(f"mxfp4, {keys} keys", times, ["ours, int8"], 0.8)
+
+
 def _scratch() -> Result:
     keys = 1 << 20
     ours = _indexer(_inputs([keys]))
@@ -102,6 +117,7 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
             inputs = _inputs([keys], dtype=dtype)
             work = f"{name}, {keys} keys"
             yield compare(work, _indexer(inputs), inputs, seconds, _FLOAT_SPEEDUP, _FLOAT_SHARE)
+    yield from (mxfp4_against_int8(keys, seconds) for keys in (4096, 32768, _LONGEST))
     yield _scratch()
 
 

@@ -62,7 +62,7 @@ def prolog_formula(
     return *encode(query), weights * (_HEADS * _WIDTH) ** -0.5
 
 
-def _compare(
+def against_formulas(
     work: str,
     op: Callable[..., Any],
     formulas: dict[str, Callable[..., Any]],
@@ -89,7 +89,7 @@ def prolog_suite(seconds: float) -> Iterator[Result]:
     for name, dtype in _CODES.items():
         for tokens in (1, 4096):
             inputs = prolog_inputs(tokens, dtype)
-            yield _compare(
+            yield against_formulas(
                 f"{name}, T = {tokens}", npu_ops.indexer_prolog, formulas, inputs, 2, seconds
             )
 
@@ -101,7 +101,9 @@ def write_suite(seconds: float) -> Iterator[Result]:
     cache = torch.zeros(_PAGES, _PAGE_SIZE, 1, 576, dtype=torch.bfloat16)
     for tokens in (1, 4096):
         inputs = cache, torch.arange(tokens), torch.randn(tokens, 1, 576).bfloat16()
-        yield _compare(f"T = {tokens}", npu_ops.write_cache, {"": formula}, inputs, None, seconds)
+        yield against_formulas(
+            f"T = {tokens}", npu_ops.write_cache, {"": formula}, inputs, None, seconds
+        )
 
 
 def quantising_suite(seconds: float) -> Iterator[Result]:
@@ -115,7 +117,7 @@ def quantising_suite(seconds: float) -> Iterator[Result]:
     for tokens in (1, 4096):
         inputs = *caches, torch.arange(tokens), torch.randn(tokens, 1, 512).bfloat16()
         op = npu_ops.write_quantised_cache
-        yield _compare(f"fp8, T = {tokens}", op, {"": formula}, inputs, None, seconds)
+        yield against_formulas(f"fp8, T = {tokens}", op, {"": formula}, inputs, None, seconds)
 
 
 def slots_suite(seconds: float) -> Iterator[Result]:
@@ -127,7 +129,7 @@ def slots_suite(seconds: float) -> Iterator[Result]:
         indices = torch.randint(-1, 131072, (requests, 1, 1, 2048), dtype=torch.int32)
         inputs = indices, torch.randint(1 << 20, (requests, 1024), dtype=torch.int32), _PAGE_SIZE
         op = npu_ops.positions_to_slots
-        yield _compare(f"{requests} x 2048", op, {"": formula}, inputs, None, seconds)
+        yield against_formulas(f"{requests} x 2048", op, {"": formula}, inputs, None, seconds)
 
 
 SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
