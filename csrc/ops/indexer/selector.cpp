@@ -9,6 +9,9 @@
 namespace npu_ops {
 namespace {
 
+// Beyond this, the sort saves memory rather than time.
+constexpr int64_t kMostWholeItems = 1 << 15;
+
 // A cut that at least k ranks reach and at most k exceed. At most 32 passes, whatever the data.
 int32_t find_cut(const Kernels& kernels, const int32_t* ranks, int64_t count, int64_t k) {
   int64_t cut = kLowestRank;
@@ -56,33 +59,61 @@ void keep_winners(const Kernels& kernels, int32_t* ranks, const int32_t* positio
   }
 }
 
-// A stable radix sort on the distance from the best rank, so equal ranks keep their order.
-void sort_falling(const int32_t* ranks, int32_t* chosen, int64_t count, uint64_t* room) {
+// The sort's item is a rank's distance from the best, above its position. Whole, it moves in one
+// store.
+struct WholeItems {
+  uint64_t* items;
+
+  uint64_t get(int64_t i) const { return items[i]; }
+  void set(int64_t i, uint64_t item) const { items[i] = item; }
+};
+
+// The same in two halves, which lets the result's memory hold one of them.
+struct SplitItems {
+  uint32_t* distances;
+  int32_t* positions;
+
+  uint64_t get(int64_t i) const { return uint64_t{distances[i]} << 32 | positions[i]; }
+  void set(int64_t i, uint64_t item) const {
+    distances[i] = item >> 32;
+    positions[i] = static_cast<int32_t>(item);
+  }
+};
+
+// A stable radix sort, so equal ranks keep their order. The items overwrite `ranks`, which has room
+// for them.
+template <class Spare>
+void sort_falling(int32_t* ranks, int32_t* chosen, int64_t count, Spare spare) {
   int32_t best = kLowestRank, worst = INT32_MAX;
   for (int64_t i = 0; i < count; ++i) {
     best = std::max(best, ranks[i]);
     worst = std::min(worst, ranks[i]);
   }
-
-  // An item is a distance above a position, so that it moves in one store.
-  uint64_t *items = room, *spare = room + count;
-  for (int64_t i = 0; i < count; ++i)
-    items[i] = uint64_t{static_cast<uint32_t>(best) - static_cast<uint32_t>(ranks[i])} << 32 |
-               static_cast<uint32_t>(chosen[i]);
+  const auto distance = [&](uint32_t rank) { return static_cast<uint32_t>(best) - rank; };
   const auto digit_of = [](uint64_t item, int digit) { return item >> (32 + 8 * digit) & 255; };
+  const WholeItems own{reinterpret_cast<uint64_t*>(ranks)};
   uint32_t slots[4][256] = {};
-  for (int64_t i = 0; i < count; ++i) {
-    for (int digit = 0; digit < 4; ++digit) ++slots[digit][digit_of(items[i], digit)];
+  for (int64_t i = count - 1; i >= 0; --i) {
+    const uint64_t item = uint64_t{distance(ranks[i])} << 32 | chosen[i];
+    own.set(i, item);
+    for (int digit = 0; digit < 4; ++digit) ++slots[digit][digit_of(item, digit)];
   }
 
-  const uint32_t farthest = static_cast<uint32_t>(best) - static_cast<uint32_t>(worst);
-  for (int digit = 0; digit < 4 && farthest >> 8 * digit != 0; ++digit) {
+  int digit = 0;
+  const auto pass = [&](auto from, auto to) {
     uint32_t before = 0;
     for (uint32_t& slot : slots[digit]) before += std::exchange(slot, before);
-    for (int64_t i = 0; i < count; ++i) spare[slots[digit][digit_of(items[i], digit)]++] = items[i];
-    std::swap(items, spare);
-  }
-  for (int64_t i = 0; i < count; ++i) chosen[i] = static_cast<int32_t>(items[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint64_t item = from.get(i);
+      to.set(slots[digit][digit_of(item, digit)]++, item);
+    }
+  };
+  for (; digit < 4 && distance(worst) >> 8 * digit != 0; ++digit)
+    digit % 2 == 0 ? pass(own, spare) : pass(spare, own);
+  const auto finish = [&](auto from) {
+    for (int64_t i = 0; i < count; ++i) chosen[i] = static_cast<int32_t>(from.get(i));
+  };
+  digit % 2 == 0 ? finish(own) : finish(spare);
 }
 
 }  // namespace
@@ -91,8 +122,8 @@ int64_t Selector::select(const Kernels& kernels, const float* scores, int64_t co
                          bool sorted, int32_t* chosen) {
   k = std::min(k, count);
   if (k == 0) return 0;
-  int32_t* const ranks = ranks_.reserve(count + kMaxLanes);
-  int32_t* const positions = positions_.reserve(count + kMaxLanes);
+  int32_t* const ranks = listed_.reserve(2 * (count + kMaxLanes));
+  int32_t* const positions = ranks + count + kMaxLanes;
 
   const int32_t floor = guess_floor(kernels, scores, count, k);
   int64_t listed = kernels.shortlist(scores, count, floor, k, ranks, positions);
@@ -107,7 +138,11 @@ int64_t Selector::select(const Kernels& kernels, const float* scores, int64_t co
   } else {
     keep_winners(kernels, ranks, positions, listed, cut, k, chosen);
   }
-  if (sorted) sort_falling(ranks, chosen, k, sort_room_.reserve(2 * k));
+  if (sorted && k <= kMostWholeItems) {
+    sort_falling(ranks, chosen, k, WholeItems{whole_items_.reserve(k)});
+  } else if (sorted) {
+    sort_falling(ranks, chosen, k, SplitItems{distances_.reserve(k), chosen});
+  }
   return k;
 }
 

@@ -15,8 +15,9 @@ class Selector {
                  int32_t* chosen);
 
  private:
-  Scratch<int32_t> ranks_, positions_;
-  Scratch<uint64_t> sort_room_;
+  Scratch<int32_t> listed_;  // ranks, and then positions
+  Scratch<uint64_t> whole_items_;
+  Scratch<uint32_t> distances_;
 };
 
 }  // namespace npu_ops

@@ -32,7 +32,11 @@ def _prepare(args: Arguments, outputs: Outputs) -> CompressedCall:
     checks.check_tensor("sinks", args.sinks, (heads,), checks.WIDE_FLOAT_DTYPES, query.device)
     out = outputs.allocate("out", query.shape, query.dtype)
     lse = outputs.allocate("lse", query.shape[:-1], torch.float32) if args.return_lse else None
-    query, out, lse = (to_canonical(each, layout) for each in (query, out, lse))
+    query, out, lse = (
+        to_canonical(query, layout),
+        to_canonical(out, layout),
+        to_canonical(lse, layout),
+    )
     return CompressedCall(query, window, compressed, args.sinks, args.scale, out, lse, layout)
 
 

@@ -58,7 +58,8 @@ def _prepare(args: Arguments, outputs: Outputs) -> CompressCall:
         shape = *args.values.shape[:-1], channels
         checks.check_tensor(name, vars(args)[name], shape, FLOAT_DTYPES, device)
 
-    values, logits, *parameters = clone_if_aliased([*cache, state], *map(vars(args).get, _INPUTS))
+    inputs = clone_if_aliased([*cache, state], *(vars(args)[name] for name in _INPUTS))
+    values, logits, position_bias, norm_weight, inv_freq = inputs
     if packed := values.ndim == 2:
         values, logits = values[None], logits[None]
     requests, queries = describe_queries(values, "TND" if packed else "BSND", args.query_lens)
@@ -76,9 +77,9 @@ def _prepare(args: Arguments, outputs: Outputs) -> CompressCall:
         Batch(requests, queries, tokens, True, None),
         values,
         logits,
-        parameters[0],
-        parameters[1],
-        parameters[2],
+        position_bias,
+        norm_weight,
+        inv_freq,
         state,
         state_pages,
         cache,

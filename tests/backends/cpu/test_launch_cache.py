@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from npu_ops import ParametersInvalid, dispatch, lightning_indexer, lightning_indexer_scores, topk
+from npu_ops import (
+    ParametersInvalid,
+    dispatch,
+    lightning_indexer,
+    lightning_indexer_scores,
+    packed_views,
+    topk,
+    write_packed_cache,
+)
 
 from support.inputs.indexer import assert_matches_oracle, random_requests, stored
 
@@ -26,6 +34,29 @@ def test_new_tensors_of_the_same_shapes_skip_the_checks(isa, full_runs):
     full_runs.clear()
     assert_matches_oracle(*problem(1), exact=True)
     assert full_runs == []
+
+
+def test_so_do_parameters(isa, full_runs):
+    results = [topk(torch.nn.Parameter(torch.eye(11)[row]), 1) for row in range(3)]
+    assert torch.cat(results).tolist() == [0, 1, 2]
+    assert full_runs == ["topk"]
+
+
+def test_so_do_the_parts_of_a_packed_cache(isa, full_runs):
+    for cache in torch.zeros(3, 7, 1, 1, 640, dtype=torch.uint8):
+        write_packed_cache(
+            packed_views(cache, "ascend_v4"), torch.tensor([6]), torch.ones(1, 1, 512)
+        )
+        assert cache[6].any()
+    assert full_runs == ["write_packed_cache"]
+
+
+def test_a_write_does_not_reach_a_lazy_copy(isa):
+    for _ in range(2):
+        original = torch.zeros(1, 1, 1, 4)
+        copy = torch._lazy_clone(original)
+        write_packed_cache(copy, torch.tensor([0]), torch.ones(1, 1, 4))
+        assert (copy.sum(), original.sum()) == (4, 0)
 
 
 def test_results_are_new_tensors(isa):

@@ -86,3 +86,12 @@ def test_float64_scores_that_fp32_would_tie():
 def test_bad_arguments(backend, arguments, message):
     with pytest.raises(ParametersInvalid, match=message):
         topk(*arguments)
+
+
+@pytest.mark.parametrize("spread", [200, 60000, 10**7])
+def test_a_long_result_is_sorted_like_a_short_one(isa, spread):
+    """Each spread takes another number of the radix sort's passes."""
+    steps = torch.randint(spread, (50000,), generator=torch.Generator().manual_seed(0))
+    scores = (steps.int() + 0x3F800000).view(torch.float32)
+    expected = scores.sort(descending=True, stable=True).indices[:40000]
+    assert torch.equal(topk(scores, 40000).long(), expected)
