@@ -1,6 +1,7 @@
 """DeepSeek-V4's ops on the vendor's operators, against the reference on the CPU."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from npu_ops import BackendUnavailable, compat
 from npu_ops._core.samples import SAMPLES, Sampler, copy_to
 from npu_ops.backends.torch_npu import vendor
 from npu_ops.compat.device.registration import register
+from npu_ops.integrations.transformers import patch
 from npu_ops.testing import assert_valid_selection
+
+from support.v4_models import CSA, HCA, stock_v4
 
 FP8, PAGE = torch.float8_e4m3fn, 32
 STACKS = [("A2", "_C_ascend"), ("A3", "custom"), ("A5", "_C_ascend"), ("A5", "custom")]
@@ -253,3 +257,27 @@ def test_mxfp4_keys_get_a_reason(chip):
     for op in (npu_ops.lightning_indexer, npu_ops.lightning_indexer_scores):
         with pytest.raises(BackendUnavailable, match="it takes no MXFP4 keys"):
             op(query, key, torch.ones(1, 1, 64).npu(), **given)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("padding", [0, 7])
+def test_a_patched_model_runs_on_the_three_operators(padding, monkeypatch):
+    load_only("_C_ascend", monkeypatch)
+    sizes = {"head_dim": 512, "partial_rotary_factor": 1 / 8, "sliding_window": 128}
+    sizes |= {"index_head_dim": 128, "index_topk": 512, "compress_rates": {CSA: 4, HCA: 128}}
+    stock = stock_v4(dtype=torch.bfloat16, **sizes, initializer_range=0.05)
+    model = patch(copy.deepcopy(stock).npu(), index_dtype=torch.int8)
+    ids = torch.randint(1, 60, (2, 142), generator=torch.Generator().manual_seed(0))
+    ids[1, :padding] = 0
+    real, cache, parts = ids > 0, None, []
+    with compat.install("A2", device=True), torch.inference_mode(), compat.trace() as trace:
+        for start, end in ((0, 140), (140, 141), (141, 142)):
+            mask = real[:, :end].long().npu()
+            out = model(ids[:, start:end].npu(), attention_mask=mask, cache=cache)
+            cache = out.cache
+            parts.append(out.logits.cpu().float())
+    counts = {"::compressor": 9, "quant_lightning_indexer": 3, "sparse_attn_sharedkv": 9}
+    for name, count in counts.items():
+        assert sum(n for x, n in trace.launches.items() if x.op.endswith(name)) == count
+    expected = stock.float()(ids, attention_mask=real.long()).logits[real]
+    assert (torch.cat(parts, 1)[real] - expected).norm() < 0.02 * expected.norm()
