@@ -119,6 +119,14 @@ def test_compressor(name):
         torch.testing.assert_close(after.state_cache, a.state_cache, rtol=0, atol=1e-4)
 
 
+def test_the_compressor_stores_nothing_where_its_table_holds_0():
+    given = sample(COMPRESSOR)
+    state = given["state_cache"].clone()
+    unkept = call(COMPRESSOR, given, state_block_table=torch.zeros(2, 3).int())
+    assert given["state_cache"].equal(state)
+    assert unkept[2:4].equal(call(COMPRESSOR, given)[2:4])  # this request starts at token 0
+
+
 @for_each("_C_ascend::compressor_metadata", "_C_ascend::compressor_metadata_out")
 def test_entries_get_their_angles_and_slots(name):
     for label, a, after, (cos, sin, slots) in runs(name):
@@ -238,7 +246,7 @@ def no_second_entry():
         (COMPRESSOR, {"coff": 1}, r"got \(512, 4, 1\)"),
         (COMPRESSOR, {"x": torch.ones(16, 512).bfloat16()}, "at least 1024, got 512"),
         (COMPRESSOR, {"start_pos": ints(190, 0)}, "start_pos"),
-        (COMPRESSOR, {"start_pos": ints(64, 0)}, r"state_block_table\[0, 0\]: expected a page"),
+        (COMPRESSOR, {"state_block_table": ints(9, 5, 1).repeat(2, 1)}, r"table\[0, 1\]: exp"),
         (COMPRESSOR, {"seqused": ints(8, 9)}, r"seqused\[0\]: expected 0 to"),
         ("_C_ascend::npu_hc_pre_v2", {"x": torch.ones(2, 4, 256).bfloat16()}, "4096 or 7168"),
         (ROUTER, {"input_ids": torch.arange(36, 41)}, r"input_ids\[4\]: expected 0 to 39"),

@@ -1,6 +1,8 @@
 """DeepSeek-V4's compressor, and the operator that finds its entries' angles and slots."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,11 +34,6 @@ Tensor norm_weight, Tensor rope_sin, Tensor rope_cos"""
 _ENTRIES = """Tensor rope_cos, Tensor rope_sin, Tensor cu_seqlens, Tensor start_pos,
 Tensor kv_block_table, int kv_block_size, int slot_mapping_format, int compress_ratio"""
 _FLAT, _PAGE_AND_ROW = 1, 2
-_VENDOR_NAMES = {
-    "state": "state_cache",
-    "state_table": "state_block_table",
-    "key_lens": "start_pos, with the new tokens",
-}
 
 
 def compressor(
@@ -98,17 +95,18 @@ def compressor(
     expect_entries("start_pos", start, 0, checks.INT32_MAX)
     request, step = ragged.places(used)
     tokens = x.flatten(0, -2)[(room.cumsum(0) - room)[request] + step]
-    with _chip.renaming(_VENDOR_NAMES):
+    first_read = (start // cmp_ratio + 1 - coff) * cmp_ratio
+    with _state_in_use(state_cache, table, first_read, start, start + used) as (state, own_table):
         npu_ops.compress(
             entries.view(-1, 1, 1, width),
-            state_cache,
+            state,
             product(tokens, wkv.T),
             product(tokens, wgate.T),
             ape,
             norm_weight.float(),
             torch.zeros(v4.ROPE // 2),  # the caller's own angles are applied below
             block_table=_result_rows(start, start + used, cmp_ratio, shape),
-            state_table=table,
+            state_table=own_table,
             key_lens=start + used,
             query_lens=used,
             eps=norm_eps,
@@ -116,6 +114,29 @@ def compressor(
         )
     entries[..., -v4.ROPE :] = paired_rope(entries[..., -v4.ROPE :], rope_cos, rope_sin)
     return entries.to(x.dtype)
+
+
+@contextlib.contextmanager
+def _state_in_use(
+    state: Tensor, table: Tensor, first_read: Tensor, start: Tensor, end: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield a copy of the pages that the call uses, and its table. Then store the new tokens.
+
+    Our op refuses to lose an unfinished entry's tokens, but the vendor's reads page 0 for them and
+    stores nothing. vllm-ascend relies on that for the requests that pad a graph's batch.
+    """
+    size, spanned = state.shape[1], table.shape[1] * state.shape[1]
+    expected = f"a request that ends within state_block_table's {spanned} tokens"
+    checks.check_entries("start_pos", start, end > spanned, expected)
+    begins = torch.arange(table.shape[1]) * size
+    before_end = (begins < end[:, None]) & (start < end)[:, None]
+    used, written = (before_end & (begins + size > x[:, None]) for x in (first_read, start))
+    expect_entries("state_block_table", table * used, 0, len(state) - 1)
+    own_table = used.flatten().cumsum(0).view_as(used) * used
+    own = state[torch.cat([table.new_zeros(1), table[used]])]
+    yield own, own_table
+    written &= table > 0
+    state[table[written]] = own[own_table[written]]
 
 
 def _result_rows(start: Tensor, end: Tensor, ratio: int, shape: list[int]) -> Tensor:
