@@ -49,11 +49,72 @@ _GLM: dict[str, Any] = {
     "rope_interleave": True,
     "indexer_rope_interleave": True,
 }
-_QUANTISED = re.compile(r"\.(q_a|q_b|kv_a|o|gate|up|down)_proj\w*\.weight$")
+# In the form of DeepSeek's own config.json, which both libraries read.
+_V4: dict[str, Any] = {
+    "model_type": "deepseek_v4",
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 4096,
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 128,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "sliding_window": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+    "scoring_func": "sqrtsoftplus",
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+    "hidden_act": "silu",
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 1048576,
+    "rope_theta": 10000.0,
+    "compress_rope_theta": 160000.0,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65536,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "tie_word_embeddings": False,
+    "eos_token_id": None,
+}
+# Where transformers saves a weight under another name than DeepSeek's, which vllm-ascend needs.
+_V4_NAMES = {
+    "model.": "",
+    "embed_tokens.": "embed.",
+    "hc_head.hc_": "hc_head_",
+    ".attn.norm.": ".attn.kv_norm.",
+}
+_QUANTISED = re.compile(
+    r"\.((q_a|q_b|kv_a|o|gate|up|down)_proj\w*|w[123]|wq_[ab]|attn\.wkv)\.weight$"
+)
 
 
 def save(family: str, folder: Path) -> Path:
-    """One dense layer and one MoE layer, of "deepseek" (V3.2) or "glm" (GLM-5)."""
+    """A model of the family "deepseek" (V3.2), "glm" (GLM-5) or "v4" (DeepSeek-V4).
+
+    The first two have one dense layer and one MoE layer.
+    """
+    if family == "v4":
+        return _save_v4(folder)
     if family == "glm":
         config: Any = transformers.GlmMoeDsaConfig(**_SIZES, **_GLM)
     else:
@@ -64,6 +125,35 @@ def save(family: str, folder: Path) -> Path:
         if weight.ndim == 1:  # norms and biases, which start as constants
             weight += torch.randn_like(weight) / 10
     model.to(torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def _save_v4(folder: Path) -> Path:
+    """A layer of each attention type. The first routes its tokens by their ids."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(_V4))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, weight in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            choices = torch.rand(VOCABULARY, config.n_routed_experts).argsort()
+            weight.copy_(choices[:, : weight.shape[1]])
+        elif name.endswith("sinks"):
+            weight.normal_(6, 1)  # high enough to compete with a window's keys
+        elif name.endswith(("position_bias", "embed_tokens.weight")):
+            weight.normal_()
+        elif weight.ndim == 1:
+            weight += torch.randn_like(weight) / 10
+            weight *= 2 if "kv_norm" in name else 1  # so that attention prefers some keys
+        else:
+            weight.normal_(0, weight.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(_V4))
+    weights = load_file(folder / "model.safetensors")
+    for ours, deepseeks in _V4_NAMES.items():
+        weights = {name.replace(ours, deepseeks): weight for name, weight in weights.items()}
+    save_file(weights, folder / "model.safetensors")
     return folder
 
 

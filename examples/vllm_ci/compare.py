@@ -8,7 +8,7 @@ from pathlib import Path
 
 import checkpoints
 import transformers
-from oracle import TOLERANCE, Oracle
+from oracle import Oracle
 from runs import MODES, PROMPTS, STEPS, run
 
 
@@ -32,8 +32,8 @@ def main() -> int:
     print("prompt   error   tokens")
     for prompt, error, (tokens, _) in zip(PROMPTS, errors, result.answers, strict=True):
         print(f"{len(prompt):6}  {error:6.3f}   {textwrap.shorten(str(tokens), 70)}")
-    agrees = max(errors) < TOLERANCE
-    print(f"It {'agrees' if agrees else 'does not agree'} with transformers to {TOLERANCE}.")
+    agrees = max(errors) < mode.tolerance
+    print(f"It {'agrees' if agrees else 'does not agree'} with transformers to {mode.tolerance}.")
     return 0 if agrees else 1
 
 

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import checkpoints
 import psutil
 import torch
-from oracle import Answer
+from oracle import TOLERANCE, Answer
 
 STEPS = 16
 _random = torch.Generator().manual_seed(0)
-# vllm-ascend always keeps 2048 keys, so a shorter prompt would pass with a broken indexer.
+# vllm-ascend keeps 2048 keys, or 512 entries of 4 tokens, so a shorter prompt would pass with a
+# broken indexer.
 PROMPTS: list[list[int]] = [
     torch.randint(checkpoints.VOCABULARY, (length,), generator=_random).tolist()
     for length in (2600, 300, 17)
@@ -36,6 +37,9 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # vllm-ascend 0.23's graphs do not fit torch 2.13's cache
 }
+_GRAPHS = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+# For V4, vllm-ascend makes a host tensor as large as each cache, only to read its strides.
+_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 30}
 _PATIENCE = 900  # seconds
 
 
@@ -43,6 +47,7 @@ class Mode(NamedTuple):
     options: Mapping[str, Any] = {}  # for vllm.LLM
     edit: Callable[[Path, Path], Path] | None = None
     family: str = "deepseek"
+    tolerance: float = TOLERANCE
 
 
 MODES = {
@@ -52,15 +57,19 @@ MODES = {
     ),
     "w8a8": Mode({"quantization": "ascend"}, checkpoints.with_int8_weights),
     "tensor-parallel": Mode({"tensor_parallel_size": 2}),
-    "graphs": Mode(
-        {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
-    ),
+    "graphs": Mode(_GRAPHS),
     "mtp": Mode(
         {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
         checkpoints.with_draft_layer,
     ),
     "glm": Mode(family="glm"),
     "broken-indexer": Mode(edit=checkpoints.with_broken_indexer),
+    "v4": Mode(_SMALL_CACHE, family="v4"),
+    "v4-w8a8": Mode(
+        _SMALL_CACHE | {"quantization": "ascend"}, checkpoints.with_int8_weights, "v4", 0.08
+    ),
+    "v4-graphs": Mode(_SMALL_CACHE | _GRAPHS, family="v4"),
+    "v4-broken-indexer": Mode(_SMALL_CACHE, checkpoints.with_broken_indexer, "v4"),
 }
 
 
