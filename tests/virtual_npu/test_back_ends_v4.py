@@ -240,6 +240,19 @@ def test_another_call_gets_a_reason(op, changes, reason, monkeypatch):
         function(**{name: on_card(x) for name, x in (given | changes).items()}, backend="torch_npu")
 
 
+def test_a_binding_whose_kernel_is_not_installed_is_passed_over(monkeypatch):
+    def lacking(**_):
+        raise RuntimeError("aclnnSparseAttnSharedkvMetadataGetWorkspaceSize not in libopapi.so")
+
+    load_only("custom", monkeypatch)
+    monkeypatch.setattr(vendor, "_lacking", {})
+    monkeypatch.setattr(torch.ops.custom, "npu_sparse_attn_sharedkv_metadata", lacking)
+    given = {name: on_card(x) for name, x in attending("A3", "TND", 128).items()}
+    with compat.install("A3", device=True), pytest.warns(UserWarning, match="CANN cannot run"):
+        got = npu_ops.compressed_attention(**given)
+    assert got.cpu().equal(npu_ops.compressed_attention(**given, backend="reference").cpu())
+
+
 @pytest.mark.parametrize("op", ["compress", "compressed_attention", "write_packed_cache"])
 def test_the_reference_never_waits(chip, op):
     for sample in SAMPLES[op].draw(Sampler(seed=1)):
