@@ -31,6 +31,7 @@ nav:
       - reference/commands.md
       - reference/indexer.md
       - reference/attention.md
+      - reference/deepseek-v4.md
       - reference/quantisation.md
       - reference/decoder-info.md
       - reference/caches.md

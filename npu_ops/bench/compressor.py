@@ -36,22 +36,24 @@ def problem(width: int, ratio: int, series: int, tokens: int, dtype: torch.dtype
     return Problem(values, logits, *parameters, normal(2, series * ratio, channels), cache)
 
 
-def _write_entries(given: Problem, values: Tensor, logits: Tensor, first: int) -> None:
-    """From members [entries, series * ratio, width]."""
-    count, ratio = len(values), len(given.bias)
-    x = (values * logits.softmax(1)).sum(1)
+def _pool(*halves: tuple[Tensor, Tensor]) -> Tensor:
+    """Each is values and logits, [entries, ratio, width]. Joining two would cost a copy."""
+    if len(halves) == 1:
+        [(values, logits)] = halves
+        return (values * logits.softmax(1)).sum(1)
+    (early, early_logits), (late, late_logits) = halves
+    peak = torch.maximum(early_logits.amax(1, True), late_logits.amax(1, True))
+    first, second = (early_logits - peak).exp(), (late_logits - peak).exp()
+    return (early * first + late * second).sum(1) / (first + second).sum(1)
+
+
+def _write_entries(given: Problem, x: Tensor, first: int) -> None:
+    count, ratio = len(x), len(given.bias)
     x = x * (x.square().mean(-1, True) + 1e-6).rsqrt() * given.gain
-    angles = (torch.arange(first, first + count) * ratio)[:, None] * given.inv_freq
+    angles = (torch.arange(first, first + count, device=x.device) * ratio)[:, None] * given.inv_freq
     cos, sin, a, b = angles.cos(), angles.sin(), x[:, -2 * _PAIRS :: 2], x[:, 1 - 2 * _PAIRS :: 2]
     rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(1)
     given.cache[first : first + count] = torch.cat([x[:, : -2 * _PAIRS], rotated], 1)
-
-
-def _members(groups: Tensor, width: int) -> Tensor:
-    """[groups, ratio, series * width]. With two series, the first group only lends its half."""
-    if groups.shape[2] == width:
-        return groups
-    return torch.cat([groups[:-1, :, :width], groups[1:, :, width:]], 1)
 
 
 def step_formula(position: int, given: Problem) -> None:
@@ -61,23 +63,27 @@ def step_formula(position: int, given: Problem) -> None:
     tail[0, place - ratio] = given.values[0]
     tail[1, place - ratio] = given.logits[0] + given.bias[place]
     if place == ratio - 1:
-        values, logits = (_members(x.view(-1, ratio, channels), width) for x in tail)
-        _write_entries(given, values, logits, position // ratio)
+        members = tail
         if channels > width:
+            members = torch.cat([tail[:, :ratio, :width], tail[:, ratio:, width:]], 1)
             tail[:, :ratio] = tail[:, ratio:]
+        _write_entries(given, _pool((members[:1], members[1:])), position // ratio)
 
 
 def prefill_formula(position: int, given: Problem) -> None:
     """Whole groups of tokens, from the start of a group."""
-    (ratio, channels), width = given.bias.shape, len(given.gain)
-    values = given.values.view(-1, ratio, channels).float()
+    (ratio, channels), width, tail = given.bias.shape, len(given.gain), given.tail
+    values = given.values.view(-1, ratio, channels)
     logits = given.logits.view(-1, ratio, channels) + given.bias
-    if channels > width:
-        values = torch.cat([given.tail[:1, :ratio], values])
-        logits = torch.cat([given.tail[1:, :ratio], logits])
-    _write_entries(given, _members(values, width), _members(logits, width), position // ratio)
-    if channels > width:
-        given.tail[0, :ratio], given.tail[1, :ratio] = values[-1], logits[-1]
+    if channels == width:
+        _write_entries(given, _pool((values, logits)), position // ratio)
+        return
+    kept = tail[:1, :ratio, :width], tail[1:, :ratio, :width]
+    first = _pool(kept, (values[:1, :, width:], logits[:1, :, width:]))
+    earlier = values[:-1, :, :width], logits[:-1, :, :width]
+    rest = _pool(earlier, (values[1:, :, width:], logits[1:, :, width:]))
+    _write_entries(given, torch.cat([first, rest]), position // ratio)
+    given.tail[0, :ratio], given.tail[1, :ratio] = values[-1], logits[-1]
 
 
 def our_arguments(position: int, given: Problem) -> dict[str, Any]:
