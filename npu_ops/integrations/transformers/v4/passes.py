@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,7 +20,7 @@ class Piece:
 
     def __init__(self, pool: PagedCache, span: Span, tokens: slice, device: torch.device) -> None:
         self.tokens, self._span, self._device = tokens, span, device
-        self._tensor: Callable[..., Tensor] = partial(_on_device, pool, device)
+        self._tensor = partial(_on_device, pool, device)
         self._first, self._end = span.first + tokens.start, span.first + tokens.stop
         self._shape = len(span.starts), tokens.stop - tokens.start
         self._real: Tensor | None = None  # among all of its tokens, row by row
@@ -40,7 +40,8 @@ class Piece:
     def no_slots(self) -> Tensor:
         """-1 for each token."""
         shape = self._shape if self._real is None else self._real.shape
-        return self._tensor(array("i", [-1]) * math.prod(shape), shape)
+        slots: Tensor = self._tensor(array("i", [-1]) * math.prod(shape), shape)
+        return slots
 
     def pack(self, x: Tensor) -> Tensor:
         """[batch, tokens, ...] -> the same, or [real tokens, ...] if any is padding."""
