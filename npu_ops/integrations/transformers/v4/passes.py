@@ -40,8 +40,7 @@ class Piece:
     def no_slots(self) -> Tensor:
         """-1 for each token."""
         shape = self._shape if self._real is None else self._real.shape
-        slots: Tensor = self._tensor(array("i", [-1]) * math.prod(shape), shape)
-        return slots
+        return self._tensor(array("i", [-1]) * math.prod(shape), shape)
 
     def pack(self, x: Tensor) -> Tensor:
         """[batch, tokens, ...] -> the same, or [real tokens, ...] if any is padding."""
@@ -51,7 +50,7 @@ class Piece:
         if self._real is None:
             return x
         whole = x.new_full((self._shape[0] * self._shape[1], *x.shape[1:]), padding)
-        return whole.index_put_((self._real,), x).unflatten(0, self._shape)
+        return whole.index_put_((self._real,), x).view(*self._shape, *x.shape[1:])
 
     def has_short_windows(self, window: int) -> bool:
         """Whether padding between real tokens takes places in a window, as stock has it."""
