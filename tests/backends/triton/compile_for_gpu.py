@@ -1,9 +1,14 @@
 """Has Triton compile each launch for a GPU that is not there, in place of running it.
 
 It prints how many kernels there are after each of several lengths, and then after other forms.
+With `--resources`, it prints what DeepSeek-V4's kernels take of a multiprocessor instead.
 """
 
 import os
+import re
+import subprocess
+import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -14,6 +19,7 @@ import npu_ops
 from npu_ops import testing
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.triton import runtime
+from npu_ops.ops.kv_cache.write_packed import empty_packed_cache
 
 from support.inputs.attention import FP8, mla_request, packed, random_request, stored
 
@@ -67,14 +73,74 @@ def launch_all(keys, tokens):
     npu_ops.indexer_prolog(*inputs, *torch.ones(2, 128), *caches, slots)
 
 
-if __name__ == "__main__":
-    install()
-    os.environ["NPU_OPS_BACKEND"] = "triton"
+def attend_as_v4(format, keys, tokens, heads=64, k=512):
+    pages = -(-keys // 64)
+    cache = empty_packed_cache(format, 1, 64) if format else torch.zeros(1, 64, 1, 512).bfloat16()
+    table = torch.zeros(1, pages, dtype=torch.int32)
+    npu_ops.compressed_attention(
+        torch.zeros(1, tokens, heads, 512, dtype=torch.bfloat16),
+        cache,
+        0.1,
+        compressed=cache,
+        indices=torch.zeros(1, tokens, 1, k, dtype=torch.int32),
+        compress_ratio=4,
+        window_table=table,
+        block_table=table,
+        key_lens=[keys],
+        sinks=torch.zeros(heads),
+    )
+
+
+def launch_v4(keys, tokens):
+    attend_as_v4("flashmla_v4", keys, 100 + tokens)  # enough queries that none is split
+    cache, slots = empty_packed_cache("flashmla_v4"), torch.zeros(tokens, dtype=torch.int64)
+    npu_ops.write_packed_cache(cache, slots, torch.ones(tokens, 1, 512).bfloat16())
+    cache, table = empty_packed_cache("mxfp4_index", 2, 64), torch.ones(1, keys).int()
+    batch = {"block_table": table, "key_lens": [keys], "query_lens": [tokens]}
+    state, new = torch.zeros(2, 4, 512), torch.ones(2, tokens, 256).bfloat16()
+    parameters = torch.ones(4, 256), torch.ones(128), torch.ones(32)
+    npu_ops.compress(cache, state, *new, *parameters, state_table=table, hadamard=True, **batch)
+    given = testing.indexer_inputs([1], tokens, dtype=torch.uint8, layout="TND") | batch
+    given |= {"key": cache.values, "key_scale": cache.scales}
+    npu_ops.lightning_indexer_scores(**given, compress_ratio=4)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
+        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    return f"{usage[1]} registers, {usage[2]} bytes of stack, {kernel.metadata.shared} shared"
+
+
+def print_resources():
+    def show(title, launch, *arguments):
+        compiled.clear()
+        launch(*arguments)
+        print(title, *(f"  {x.name}: {resources(x)}" for x in compiled.values()), sep="\n")
+
+    show("A step", launch_v4, 8192, 17)
+    for format in ("flashmla_v4", None):
+        for heads, k in ((64, 512), (128, 1024)):
+            for tokens in (1, 132):
+                title = f"{tokens} x {heads} heads, 128 + {k} rows of {format or 'bfloat16'}"
+                show(title, attend_as_v4, format, 8192, tokens, heads, k)
+
+
+def print_counts():
     for lengths in ((300, 17), (257, 16), (384, 17)):
         launch_all(*lengths)
+        launch_v4(*lengths)
         print(len(compiled))
     for keys in (1 << 17, 1 << 18):  # Hopper's kernel, and the portable one
         npu_ops.topk(torch.ones(1, keys), 2048)
     given = stored([mla_request(9, 1, heads=16)], "TND", 64)
     npu_ops.sparse_attention(**given, scale=0.1)
     print(len(compiled))
+
+
+if __name__ == "__main__":
+    install()
+    os.environ["NPU_OPS_BACKEND"] = "triton"
+    (print_resources if "--resources" in sys.argv else print_counts)()

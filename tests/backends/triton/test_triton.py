@@ -10,6 +10,7 @@ import torch
 
 import npu_ops
 from npu_ops import BackendUnavailable, dispatch, testing
+from npu_ops.backends import BACKENDS
 
 from support import triton_fixture
 from support.inputs.attention import assert_attends_as_oracle, random_request
@@ -78,19 +79,28 @@ def test_bad_slots_are_not_written(unchecked):
     ]
 
 
+def kernel_tuples():
+    assert BACKENDS["triton"].kernels  # imports them
+    package = "npu_ops.backends.triton."
+    modules = [x for name, x in sys.modules.items() if name.startswith(package)]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    return [x for x in classes if hasattr(x, "_fields") and x.__module__.startswith(package)]
+
+
 def test_nested_tuples_end_in_a_constant(backend):
     """Otherwise Triton 3.6 forgets the inner tuples' constants in a loop, and misreads strides."""
     import triton.language as tl
 
-    from npu_ops.backends import BACKENDS
-
-    assert BACKENDS["triton"].kernels  # imports them
-    modules = [x for name, x in sys.modules.items() if name.startswith("npu_ops.backends.triton.")]
-    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
-    fields = [list(x.__annotations__.values()) for x in classes if hasattr(x, "_fields")]
+    fields = [list(x.__annotations__.values()) for x in kernel_tuples()]
     nested = [kinds for kinds in fields if "views.View" in str(kinds)]
     assert len(nested) >= 5
     assert [kinds for kinds in nested if kinds[-1] is not tl.constexpr] == []
+
+
+def test_no_tuple_has_a_field_that_tritons_own_tuple_hides(backend):
+    """The interpreter would read the field, and the compiler the list of all fields."""
+    hidden = {"values", "type"}
+    assert [x for x in kernel_tuples() if hidden & set(x._fields)] == []
 
 
 def test_hifloat8(backend):
@@ -126,5 +136,5 @@ def test_the_kernels_compile_for_an_h100_and_new_lengths_reuse_them(backend):
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     first, *later, with_long_rows = map(int, done.stdout.split())
-    assert with_long_rows > first >= 15
+    assert with_long_rows > first >= 21
     assert later == [first] * 2

@@ -111,10 +111,11 @@ def _attend(
     tokens: Value,
     ALL_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
+    LANES: tl.constexpr,
     dtype: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The query is one chunk. With partial results, `flash.merge` finishes."""
+    """With partial results, `flash.merge` finishes."""
     blocks: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
     own, heads = tl.program_id(0) // blocks, tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
     row, real = restored(lists.first_row) + own, heads < ALL_HEADS
@@ -128,7 +129,8 @@ def _attend(
 
     least = tl.where(in_both > 0, LEAST_PEAK, -float("inf"))
     peak, total = least + tl.zeros([HEADS], tl.float32), tl.zeros([HEADS], tl.float32)
-    sums = (tl.zeros([HEADS, query.chunk], tl.float32),)
+    sums = flash.no_sums(query, HEADS)
+    together: tl.constexpr = query.chunk // first.chunk
     shared: tl.constexpr = first.width % first.chunk
     for turn in range(tl.program_id(1) * span, tl.minimum((tl.program_id(1) + 1) * span, in_both)):
         is_first = turn < in_first
@@ -139,7 +141,9 @@ def _attend(
         if first_rope.width > 0:
             rope = _load_either(is_first, first_rope, second_rope, places, dtype, shared)
             chunks = _followed_by(chunks, rope, shared)
-        rows = (_side_by_side(chunks, query.chunk // first.chunk),)
+        rows = ()
+        for i in tl.static_range(0, len(chunks), together):
+            rows += (_side_by_side(chunks[i : i + together], together),)
         logits = flash.products(queries, rows, tl.zeros([HEADS, lists.keys], tl.float32))
         logits *= scale * LOG2_OF_E
         # This branch also hides from Triton that one product feeds the other. Otherwise it would
@@ -153,7 +157,7 @@ def _attend(
         flash.finish(results, outer, inner, heads, real, peak, total, sums)
     else:
         place, state = own.to(tl.int64) * ALL_HEADS + heads, (peak, total, sums)
-        flash.store_span((partial_sums, partial_weights), place, real, state, query.chunk)
+        flash.store_span((partial_sums, partial_weights), place, real, state, LANES)
 
 
 def _unsupported_reason(call: CompressedCall) -> str | None:
@@ -170,7 +174,9 @@ def run(call: CompressedCall) -> None:
     dtype = planning.product_dtype(call.query, (first.rows.values, first.rows.rope))
     lanes, tiling = padded(width, 16), _tiling(call, dtype)
     selections = selection_of(first), selection_of(second, exists=len(sources) > 1)
-    rows = rows_of(call.query, None, lanes), *_caches(first.rows, second.rows)
+    # One wide product needs the fewest waits, but in float32 it would not fit in registers.
+    query = rows_of(call.query) if dtype == torch.float32 else rows_of(call.query, None, lanes)
+    rows = query, *_caches(first.rows, second.rows, query.chunk.value)
     lse, sinks = small_view(call.lse), small_view(call.sinks)
     results = Results(bulk_view(call.out), lse, None, sinks, tl.constexpr(width))
 
@@ -198,6 +204,7 @@ def run(call: CompressedCall) -> None:
             unspecialised(inner),
             heads,
             tiling.heads,
+            lanes,
             planning.in_triton(dtype),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -206,10 +213,9 @@ def run(call: CompressedCall) -> None:
         planning.merge_spans(call.out, results, split)
 
 
-def _caches(first: StoredRows, second: StoredRows) -> list[Rows]:
-    """Return each one's values and rope. Floats are one chunk, which goes to a product as it is."""
-    chunk = padded(first.width, 16)
-    chunk = tl.constexpr(chunk if first.scales is None else min(chunk, _PACKED_CHUNK))
+def _caches(first: StoredRows, second: StoredRows, chunk: int) -> list[Rows]:
+    """Return each one's values and rope. Floats come in the query's chunks, ready for a product."""
+    chunk = chunk if first.scales is None else min(chunk, _PACKED_CHUNK)
     # The kernel chooses between their addresses, which must then be of one type.
     views = [scales_to_load(x.scales) for x in (first, second)]
     as_bytes = len({x.base.dtype for x in views if x is not None}) > 1
@@ -217,7 +223,7 @@ def _caches(first: StoredRows, second: StoredRows) -> list[Rows]:
     for values, scales, rope in (first, second):
         parts.append(rows_of(values, scales)._replace(scales=scales_to_load(scales, as_bytes)))
         parts.append(rows_of(rope))
-    return [part._replace(chunk=chunk) for part in parts]
+    return [part._replace(chunk=tl.constexpr(chunk)) for part in parts]
 
 
 def _tiling(call: CompressedCall, dtype: torch.dtype) -> Tiling:

@@ -85,6 +85,14 @@ def weigh(logits: Value, highest: Value, peak: Value, total: Value) -> Value:
 
 
 @triton.jit
+def no_sums(value: Rows, HEADS: tl.constexpr) -> Value:
+    sums = ()
+    for _channel in tl.static_range(0, value.width, value.chunk):
+        sums += (tl.zeros([HEADS, value.chunk], tl.float32),)
+    return sums
+
+
+@triton.jit
 def add_values(sums: Value, decay: Value, weights: Value, values: Value) -> Value:
     added = ()
     for i in tl.static_range(len(sums)):
@@ -170,9 +178,7 @@ def attend(
         rope_tile = load_rows(query_rope, outer, inner, heads[:, None], real[:, None], dtype)
 
     peak, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
-    sums = ()
-    for _channel in tl.static_range(0, value.width, value.chunk):
-        sums += (tl.zeros([HEADS, value.chunk], tl.float32),)
+    sums = no_sums(value, HEADS)
     start = tl.program_id(1) * restored(span)
     stop = tl.where(end > 0, tl.minimum(start + restored(span), restored(k)), 0)
     for first in range(start, stop, KEYS):
