@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import npu_ops
-from npu_ops.bench import gpu_baselines, gpu_libraries
+from npu_ops.bench import gpu_baselines, gpu_deepseek_v4, gpu_libraries
 from npu_ops.bench.attention import LATENT, ROPE
 from npu_ops.bench.gpu_inputs import K, attention_inputs, indexer_inputs
-from npu_ops.bench.gpu_timing import copy_bandwidth, median_times, wall_times
+from npu_ops.bench.gpu_timing import compared, copy_bandwidth, median_times, wall_times
 from npu_ops.bench.quantisation import token_formula
 from npu_ops.bench.results import Figure, Result, against_fastest
 from npu_ops.bench.timing import Work
@@ -33,14 +33,6 @@ ATTENTIONS = (
     ((5, 2, 128, 8, True), (72, 1, 128, 8, True), (64, 1, 16, 8, True), (1, 300, 64, 8, False)),
 )
 _FAST: dict[str, Any] = {"rounding": "fast", "sorted": False}
-
-
-def _compare(
-    work: str, ours: Work, baselines: Mapping[str, Work], seconds: float, *target: float
-) -> Result:
-    return against_fastest(
-        work, median_times({"ours": ours, **baselines}, seconds), baselines, *target
-    )
 
 
 def _with_bandwidth(result: Result, moved: int, *target: float) -> Result:
@@ -69,9 +61,9 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
             ours = partial(npu_ops.lightning_indexer, **given)
             baselines = gpu_libraries.indexer(given, cache, K)
             if baselines or tokens > 1:
-                yield _compare(f"{work}, fast", partial(ours, **_FAST), baselines, seconds, *target)
+                yield compared(f"{work}, fast", partial(ours, **_FAST), baselines, seconds, *target)
             else:
-                yield _compare(
+                yield compared(
                     f"{work}, fast",
                     partial(ours, **_FAST),
                     gpu_baselines.indexers(given, K),
@@ -80,11 +72,12 @@ def indexer_suite(seconds: float) -> Iterator[Result]:
             if requests * tokens == 1:
                 yield _without_a_graph(f"{work}, fast", partial(ours, **_FAST), baselines, seconds)
             if target:
-                yield _compare(f"{work}, default", ours, {}, seconds)
+                yield compared(f"{work}, default", ours, {}, seconds)
                 given, _ = indexer_inputs(requests, tokens, keys << 10, torch.int8)
-                yield _compare(
+                yield compared(
                     f"{work}, int8", partial(npu_ops.lightning_indexer, **given), {}, seconds
                 )
+    yield from gpu_deepseek_v4.indexer_suite(seconds)
 
 
 def scores_suite(seconds: float) -> Iterator[Result]:
@@ -92,12 +85,12 @@ def scores_suite(seconds: float) -> Iterator[Result]:
         given, _ = indexer_inputs(64, 1, 65536, dtype)
         ours = partial(npu_ops.lightning_indexer_scores, **given)
         moved = sum(x.nbytes for x in (given["key"], given["key_scale"], ours()) if x is not None)
-        result = _compare(f"{str(dtype).removeprefix('torch.')}, 64 x 64K keys", ours, {}, seconds)
+        result = compared(f"{str(dtype).removeprefix('torch.')}, 64 x 64K keys", ours, {}, seconds)
         yield _with_bandwidth(result, moved, *((0.85, 0.95) if dtype == torch.int8 else ()))
 
 
 def topk_suite(seconds: float) -> Iterator[Result]:
-    def compared(work: str, scores: torch.Tensor, *target: float) -> Iterator[Result]:
+    def selected(work: str, scores: torch.Tensor, *target: float) -> Iterator[Result]:
         baselines = gpu_libraries.topk(scores, K) or {
             "torch.topk": partial(torch.topk, scores, K, sorted=False)
         }
@@ -114,13 +107,13 @@ def topk_suite(seconds: float) -> Iterator[Result]:
 
     for shapes, target in zip(SELECTIONS, ((1.0,), ()), strict=True):
         for rows, keys in shapes:
-            yield from compared(
+            yield from selected(
                 f"{rows} x {keys}K", torch.randn(rows, keys << 10, device="cuda"), *target
             )
     normal = torch.randn(16, 32768, device="cuda")
     awkward = {"99% tied": (normal - 2.33).relu(), "rising": normal.sort().values}
     for name, scores in (awkward | {"clustered": 1 + normal.abs() / 4000}).items():
-        yield from compared(f"16 x 32K, {name}", scores)
+        yield from selected(f"16 x 32K, {name}", scores)
 
 
 def _quant_suite(
@@ -134,7 +127,7 @@ def _quant_suite(
     )
     moved = x.nbytes + sum(each.nbytes for each in op(x))
     yield _with_bandwidth(
-        _compare(f"{work}, 16384 x 7168", partial(op, x), baseline, seconds), moved, *target
+        compared(f"{work}, 16384 x 7168", partial(op, x), baseline, seconds), moved, *target
     )
 
 
@@ -151,9 +144,9 @@ def attention_suite(seconds: float) -> Iterator[Result]:
                 gpu_libraries.attention(query, cache, slots),
             )
             if baselines or packed or tokens > 512:
-                result = _compare(work, ours, baselines, seconds, *target)
+                result = compared(work, ours, baselines, seconds, *target)
             else:
-                result = _compare(
+                result = compared(
                     work, ours, gpu_baselines.attentions(query, cache, slots), seconds
                 )
             assert result.seconds is not None
@@ -173,4 +166,6 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     "npu_dynamic_block_quant": partial(_quant_suite, _BLOCKS, None, "fp8 in 128 x 128", ()),
     "npu_dynamic_quant": partial(_quant_suite, npu_ops.npu_dynamic_quant, None, "int8", ()),
     "sparse_attention": attention_suite,
+    "compressed_attention": gpu_deepseek_v4.attention_suite,
+    "compress": gpu_deepseek_v4.compressor_suite,
 }

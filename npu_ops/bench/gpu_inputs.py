@@ -11,10 +11,9 @@ from npu_ops.bench.attention import LATENT, ROPE, SCALE
 PAGE_SIZE, K = 64, 2048
 
 
-def _shuffled_table(requests: int, keys: int) -> Tensor:
-    return torch.randperm(requests * keys // PAGE_SIZE, dtype=torch.int32, device="cuda").view(
-        requests, -1
-    )
+def shuffled_table(requests: int, keys: int, device: str | None = None) -> Tensor:
+    pages = torch.randperm(requests * keys // PAGE_SIZE, dtype=torch.int32, device=device)
+    return pages.view(requests, -1)
 
 
 def indexer_inputs(
@@ -34,7 +33,7 @@ def indexer_inputs(
     )
     key, scales = values(*rows), torch.rand(rows, device="cuda") + 0.5
     if tokens < PAGE_SIZE:
-        given["block_table"] = _shuffled_table(requests, keys)
+        given["block_table"] = shuffled_table(requests, keys, "cuda")
         if dtype.itemsize == 1:
             cache = key.new_empty(*rows, 132, dtype=dtype if dtype == torch.int8 else torch.uint8)
             views = npu_ops.packed_views(cache, "deepgemm_index")
@@ -60,7 +59,7 @@ def attention_inputs(
         npu_ops.write_quantised_cache(views.values, views.scales, slots, rows[..., :LATENT])
         npu_ops.write_cache(views.rope, slots, rows[..., LATENT:])
     indices = torch.rand(requests, tokens, 1, keys, device="cuda").topk(K).indices.int()
-    table = _shuffled_table(requests, keys)
+    table = shuffled_table(requests, keys, "cuda")
     given = {"query": query[..., :LATENT], "query_rope": query[..., LATENT:], "scale": SCALE}
     given |= {"key": views[0], "value": views[0], "key_scale": views[1], "key_rope": views[2]}
     given |= {"indices": indices, "block_table": table, "causal": False}

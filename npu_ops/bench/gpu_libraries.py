@@ -57,7 +57,9 @@ def indexer(given: dict[str, Any], cache: Tensor | None, k: int) -> dict[str, Wo
     return {"DeepGEMM + FlashInfer": work}
 
 
-def attention(query: Tensor, cache: Tensor, slots: Tensor) -> dict[str, Work]:
+def attention(
+    query: Tensor, cache: Tensor, slots: Tensor, scale: float = SCALE, **more: Any
+) -> dict[str, Work]:
     """`slots` is [B, S, k], looked up beforehand, although our op looks them up itself."""
     if (flash_mla := library("flash_mla")) is None or query.shape[2] % 64:
         return {}
@@ -68,11 +70,12 @@ def attention(query: Tensor, cache: Tensor, slots: Tensor) -> dict[str, Work]:
                 query[0],
                 cache.flatten(0, 1),
                 slots[0, :, None],
-                SCALE,
+                scale,
+                **more,
             )
         }
     plan, _ = flash_mla.get_mla_metadata()
-    options = {"softmax_scale": SCALE, "is_fp8_kvcache": True, "indices": slots}
+    options = {"softmax_scale": scale, "is_fp8_kvcache": True, "indices": slots, **more}
     return {
         "FlashMLA": partial(
             flash_mla.flash_mla_with_kvcache, query, cache, None, None, LATENT, plan, **options

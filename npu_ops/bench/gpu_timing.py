@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from npu_ops.bench.results import Result, against_fastest
 from npu_ops.bench.timing import Work, best_times
 
 _LEAST_TURNS = 15
@@ -34,6 +35,14 @@ def median_times(contenders: Mapping[str, Work], seconds: float) -> dict[str, fl
             times[name].append(start.elapsed_time(stop) / 1e3)
         turns += 1
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def compared(
+    work: str, ours: Work, baselines: Mapping[str, Work], seconds: float, *target: float
+) -> Result:
+    return against_fastest(
+        work, median_times({"ours": ours, **baselines}, seconds), baselines, *target
+    )
 
 
 @functools.cache
