@@ -97,7 +97,8 @@ def indexer_case(requests: int, tokens: int, context: int, k: int = 512) -> Case
 
 def compressor_case(position: int, problem: compressor.Problem) -> Case:
     device = torch.empty(0).device
-    given, ours = (problem._make(x.to(device, copy=True) for x in problem) for _ in range(2))
+    given = compressor.Problem(*(x.to(device, copy=True) for x in problem))
+    ours = given._replace(cache=given.cache.clone())
     formula = compressor.step_formula if len(given.values) == 1 else compressor.prefill_formula
 
     def in_pytorch(run: Callable[..., None]) -> Tensor:
