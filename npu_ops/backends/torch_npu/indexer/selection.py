@@ -93,11 +93,10 @@ def run(call: IndexerCall) -> AllocatedOutputs | None:
 
 
 def _select(inputs: IndexerInputs, options: dict[str, Any]) -> Tensor:
-    indices: Tensor
     pair = _by_head(inputs, inputs.query), _by_key(inputs, inputs.key)
     if inputs.query.dtype in HALVES:
         weights = _by_head(inputs, _float_weights(inputs))
-        indices = vendor.call(_operator(inputs), *pair, weights, **options)[0]
+        indices: Tensor = vendor.call(_operator(inputs), *pair, weights, **options)[0]
     else:
         modes = _PER_TOKEN_AND_HEAD, _PER_TOKEN_AND_HEAD
         indices = vendor.call(_operator(inputs), *pair, *_factors(inputs), *modes, **options)
