@@ -120,14 +120,14 @@ def sparse_attention(
     Args:
         query: [B, S, N, D], [B, N, S, D] or [T, N, D], in bfloat16, float16 or float32.
         key, value: [pages, page_size, H, D] with a `block_table`; otherwise laid out as the query.
-            Floats, or int8 or float8_e4m3fn codes. Neighbouring query heads share one of the H
-            heads. `value` has a width of its own, and may be `key` or a view of it.
+            Floats, or values quantised to int8 or float8_e4m3fn. Neighbouring query heads share one
+            of the H heads. `value` has a width of its own, and may be `key` or a view of it.
         indices: The query's shape with H heads and D = k: positions in the request. -1 is skipped,
             and so is a position that `causal` hides. A repeated position counts twice.
         scale: The softmax scale.
         query_rope, key_rope: A second part of each, in floats.
-        key_scale, value_scale: For codes: their tensor's shape, with D replaced by the number of
-            equal groups of channels. If `value` is `key`, `key_scale` serves both.
+        key_scale, value_scale: For quantised values: their tensor's shape, with D replaced by the
+            number of equal groups of channels. If `value` is `key`, `key_scale` serves both.
         query_lens, key_lens, block_table, layout, causal: As for `lightning_indexer`.
         sinks: [N]: for each head, a logit that joins the softmax and has no value.
         return_lse: Also return the natural log of the softmax's denominator, without the sink, as

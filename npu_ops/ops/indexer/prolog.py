@@ -142,7 +142,7 @@ def indexer_prolog(
             repeats each entry, so pass the first half of its tensors.
         norm_weight, norm_bias: [D].
         key_cache: [pages, page_size, 1, D]. Its dtype chooses int8, float8_e4m3fn or plain floats.
-        key_scale_cache: [pages, page_size, 1] for codes; None for floats.
+        key_scale_cache: [pages, page_size, 1] for a quantised cache; None for floats.
         slots: [T], as for `write_cache`.
         eps: The LayerNorm's.
         interleaved: Rope pairs channels (2i, 2i + 1), and not (i, i + R / 2).

@@ -90,7 +90,7 @@ def write_quantised_cache(
 ) -> Tensor:
     """Quantise each row and put it at its slot, as `write_cache` does.
 
-    For each group of channels, scale = max(amax, 1e-4) / QMAX and code = round(x / scale).
+    For each group of channels, scale = max(amax, 1e-4) / QMAX and q = round(x / scale).
 
     Args:
         cache: [pages, page_size, ..., D] in int8 or float8_e4m3fn.

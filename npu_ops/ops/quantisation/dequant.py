@@ -38,7 +38,7 @@ def block_dequant(
     dtype: Annotated[torch.dtype, dtype_in(inputs.DTYPES)] = torch.float32,
     backend: str | None = None,
 ) -> Tensor:
-    """Return each code times its block's scale, computed in float32 and rounded to `dtype`.
+    """Return each value times its block's scale, computed in float32 and rounded to `dtype`.
 
     Args:
         y: [..., M, N] in int8, float8_e4m3fn or float8_e5m2; uint8 is read as hifloat8.

@@ -66,12 +66,12 @@ def per_token_quant(
     """Quantise each row to float8_e4m3fn, with one scale for each `block_size` values.
 
     With m = max(amax, 1e-10): scale = m / 448 and q = round(x * 448 / m). A block that holds NaN or
-    infinity gets a NaN scale and NaN codes.
+    infinity gets a NaN scale and NaN values.
 
     Args:
         x: [T, H] in bfloat16, float16 or float32.
         block_size: Values that share a scale. A row's last block may be shorter.
-        fine_grained_range: Multiplies m by 7, which keeps codes within 64. None follows the
+        fine_grained_range: Multiplies m by 7, which keeps q within ±64. None follows the
             environment variable PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE.
         use_ue8m0: Rounds the scale up to a power of two, and then q = round(x / scale).
         out: (q, scale), to receive the results.
@@ -117,7 +117,7 @@ def masked_per_token_quant(
 ) -> Pair:
     """`per_token_quant` on the first `recv_expert_count[e]` rows of each expert in x [E, M, H].
 
-    Counts are clamped to [0, M]. The other rows may hold anything; their codes and scales are 0.
+    Counts are clamped to [0, M]. The other rows may hold anything; their values and scales are 0.
 
     Returns:
         q [E, M, H], and float32 scales [E, M, G] with strides (G * M, 1, M).
