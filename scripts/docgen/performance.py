@@ -41,6 +41,8 @@ def other_results(shown: Collection[str], backend: str) -> str:
 
 def _table(backend: str, op: str) -> str:
     found = [x for x in measurements.everything() if (x.backend, x.op) == (backend, op)]
+    if not found:
+        return "No result has been recorded yet.\n"
     # The machine with the most cases sets their order.
     machines = [x.machine for x in found]
     order = [x.result.work for x in sorted(found, key=lambda x: -machines.count(x.machine))]

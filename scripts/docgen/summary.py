@@ -23,9 +23,19 @@ _HEADLINES = {
         ),
         ("fp8 quantisation of 4096 x 7168 values", "per_token_quant", r"fp8, 4096 x 7168"),
         (
-            "A patched transformers layer with 16 heads: a decode step at 128K tokens",
+            "A patched DeepSeek-V3.2 layer with 16 heads: a decode step at 128K tokens",
             "patch",
             r"a decode step at 128K, (float32|int8) index",
+        ),
+        (
+            "DeepSeek-V4's attention: 64 or 128 heads, 640 to 1152 bfloat16 rows",
+            "compressed_attention",
+            r".* bfloat16 rows",
+        ),
+        (
+            "A patched DeepSeek-V4 layer with 16 heads: a decode step at 128K tokens",
+            "patch_v4",
+            r"a narrow layer's step at 128K, (float|int8) index",
         ),
     ),
     "triton": (

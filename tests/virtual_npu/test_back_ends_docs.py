@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = [
     pytest.param(page.name, program, id=page.name)
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    if page.name != "deepseek-v4.md"  # its small sizes and MXFP4 are outside the vendor's limits
     for program in re.findall(r"^```python\n(import .*?)^```", page.read_text("utf-8"), re.M | re.S)
     # Programs that choose their own device run as they are, in the two files named test_docs.py.
     if where_it_runs(program) == "cpu" and "compat" not in program and "cuda" not in program
