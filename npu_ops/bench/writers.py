@@ -120,6 +120,29 @@ def quantising_suite(seconds: float) -> Iterator[Result]:
         yield against_formulas(f"fp8, T = {tokens}", op, {"": formula}, inputs, None, seconds)
 
 
+def packed_formula(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Writes DeepSeek-V4's 640-byte rows."""
+    groups = rows[:, 0, :448].float().view(-1, 7, 64)
+    powers = (groups.abs().amax(-1, True).clamp(min=1e-4) / 448).log2().ceil()
+    values = (groups * (-powers).exp2()).to(torch.float8_e4m3fn).flatten(1)
+    parts = (
+        rows[:, 0, 448:].view(torch.uint8),
+        values.view(torch.uint8),
+        (powers[..., 0] + 127).byte(),
+    )
+    _put(cache[..., :583], slots, torch.cat(parts, 1))
+
+
+def packed_suite(seconds: float) -> Iterator[Result]:
+    cache = torch.zeros(_PAGES, _PAGE_SIZE, 1, 640, dtype=torch.uint8)
+    ours = partial(npu_ops.write_packed_cache, npu_ops.packed_views(cache, "ascend_v4"))
+    formulas: dict[str, Callable[..., Any]] = {"": partial(packed_formula, cache)}
+    for tokens in (1, 4096):
+        inputs = torch.arange(tokens), torch.randn(tokens, 1, 512).bfloat16()
+        work = f"640-byte rows, T = {tokens}"
+        yield against_formulas(work, ours, formulas, inputs, None, seconds)
+
+
 def slots_suite(seconds: float) -> Iterator[Result]:
     def formula(indices: Tensor, table: Tensor, size: int) -> Tensor:
         pages = table.gather(1, indices.flatten(1).clamp(min=0) // size).view_as(indices)
@@ -136,5 +159,6 @@ SUITES: dict[str, Callable[[float], Iterator[Result]]] = {
     "positions_to_slots": slots_suite,
     "write_cache": write_suite,
     "write_quantised_cache": quantising_suite,
+    "write_packed_cache": packed_suite,
     "indexer_prolog": prolog_suite,
 }

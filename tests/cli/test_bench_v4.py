@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import npu_ops
-from npu_ops.bench import compressed_attention, compressor
+from npu_ops.bench import compressed_attention, compressor, writers
 
 
 @pytest.mark.parametrize("shape", [(128, 4, 2), (64, 128, 1)])
@@ -28,3 +28,12 @@ def test_the_attentions_baselines(packed, chosen):
     expected = compressed_attention.ours(given)(chosen).float()
     for baseline in compressed_attention.baselines(given).values():
         torch.testing.assert_close(baseline(chosen).float(), expected, rtol=2e-2, atol=2e-2)
+
+
+def test_the_packed_writers_baseline():
+    ours, theirs = torch.zeros(2, 2, 4, 1, 640, dtype=torch.uint8)
+    inputs = torch.tensor([6, 1]), torch.randn(2, 1, 512).bfloat16()
+    npu_ops.write_packed_cache(npu_ops.packed_views(ours, "ascend_v4"), *inputs)
+    writers.packed_formula(theirs, *inputs)
+    assert ours.any()
+    assert torch.equal(theirs, ours)

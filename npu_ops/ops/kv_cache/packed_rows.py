@@ -54,7 +54,7 @@ def check_rows(
     else:
         dtypes = QUANTISED_DTYPES + (MXFP4.storage_dtype,) * with_mxfp4
         checks.check_kind(f"{name}.values", values, dtypes, device)
-        scales = _grouped(f"{name}.scales", scales, values)
+        scales = _checked_scales(f"{name}.scales", scales, values)
     if rope is not None:
         shape = *values.shape[:-1], rope.shape[-1] if rope.ndim else 1
         checks.check_tensor(f"{name}.rope", rope, shape, FLOAT_DTYPES, device)
@@ -63,11 +63,16 @@ def check_rows(
     return StoredRows(values, scales, rope)
 
 
-def _grouped(name: str, scales: Tensor, values: Tensor) -> Tensor:
+def with_groups(name: str, scales: Tensor, values: Tensor) -> Tensor:
     grouped = scales[..., None] if scales.ndim == values.ndim - 1 else scales
     if grouped.shape[:-1] != values.shape[:-1]:
         expected = f"shape {list(values.shape[:-1])}, with or without an axis of groups"
         checks.refuse(name, expected, list(scales.shape))
+    return grouped
+
+
+def _checked_scales(name: str, scales: Tensor, values: Tensor) -> Tensor:
+    grouped = with_groups(name, scales, values)
     if values.dtype != MXFP4.storage_dtype:
         checks.check_kind(name, grouped, SCALE_DTYPES, values.device)
         check_groups(name, grouped.shape[-1], values.shape[-1])

@@ -13,14 +13,12 @@ from npu_ops._core.outputs import check_no_repeats, clone_if_aliased, overlap
 from npu_ops.formats.keys import FLOAT_DTYPES, QUANTISED_DTYPES
 from npu_ops.ops.attention.inputs import check_groups
 from npu_ops.ops.kv_cache.calls import WriteCall
+from npu_ops.ops.kv_cache.packed_rows import with_groups
 
 
 def as_scale_cache(name: str, scales: Tensor, cache: Tensor) -> Tensor:
     """Return it with an axis of groups."""
-    grouped = scales[..., None] if scales.ndim == cache.ndim - 1 else scales
-    if grouped.shape[:-1] != cache.shape[:-1]:
-        expected = f"shape {list(cache.shape[:-1])}, with or without an axis of groups"
-        checks.refuse(name, expected, list(scales.shape))
+    grouped = with_groups(name, scales, cache)
     checks.check_kind(name, grouped, FLOAT_DTYPES, cache.device)
     check_groups(name, grouped.shape[-1], cache.shape[-1])
     check_no_repeats(name, grouped)
