@@ -11,6 +11,7 @@ from npu_ops import dispatch
 from npu_ops._core import checks
 from npu_ops.compat._errors import renaming
 from npu_ops.ops.attention.statistics import sparse_attention_statistics
+from npu_ops.ops.kv_cache.packed_views import PackedViews
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -29,7 +30,7 @@ class FlashMLASchedMeta:
 
 
 class _Source(NamedTuple):
-    parts: npu_ops.PackedViews
+    parts: PackedViews
     slots: Tensor  # [1, B * S, 1, k]: all queries are those of one request
     capacity: int
 
@@ -124,7 +125,7 @@ def _attend_to_latents(
 ) -> tuple[Tensor, Tensor]:
     parts, table, lengths = source.parts, None, None
     if parts.values.stride(0) == parts.values.shape[1] * parts.values.stride(1):  # no table needed
-        parts = npu_ops.PackedViews(*(x.flatten(0, 1)[None] for x in parts if x is not None))
+        parts = PackedViews(*(x.flatten(0, 1)[None] for x in parts if x is not None))
     else:
         table = torch.arange(len(parts.values), device=query.device)[None]
         lengths = table.new_full((1,), source.capacity)
@@ -151,7 +152,7 @@ def _attend_to_whole_rows(
     """The caches share one length, so the smaller one's table repeats its last page, unread."""
     length = max(each.capacity for each in sources)
 
-    def paged(source: _Source) -> tuple[npu_ops.PackedViews, Tensor, Tensor]:
+    def paged(source: _Source) -> tuple[PackedViews, Tensor, Tensor]:
         (pages, page_size), slots = source.parts.values.shape[:2], source.slots
         table = torch.arange(-(-length // max(1, page_size)), device=query.device)[None]
         if source.capacity < length:

@@ -47,6 +47,22 @@ std::vector<Task> checked_tasks(const CompressCall& call) {
   return tasks;
 }
 
+void write_entries(const Kernels& kernels, const CompressCall& call, const std::vector<Task>& tasks,
+                   int threads) {
+  const int64_t ratio = call.ratio();
+  const auto finishes_one = [&](const Task& task) {
+    return task.first / ratio < task.last / ratio;
+  };
+  if (std::none_of(tasks.begin(), tasks.end(), finishes_one)) return;
+  std::vector<std::unique_ptr<EntryWriter>> writers(threads);
+  parallel_for(tasks.size(), threads, [&](int64_t index, int worker) {
+    const Task& task = tasks[index];
+    if (!writers[worker]) writers[worker] = std::make_unique<EntryWriter>(kernels, call);
+    for (int64_t entry = task.first / ratio; entry < task.last / ratio; ++entry)
+      writers[worker]->write(task.tokens, entry);
+  });
+}
+
 void write_state(const Kernels& kernels, const CompressCall& call, const Task& task) {
   const Tensor &state = call.state, &bias = call.position_bias;
   const int64_t channels = call.channels(), page_size = state.shape[1];
@@ -76,14 +92,7 @@ void compress(const Kernels& kernels, const CompressCall& call, int threads) {
   const std::vector<Task> tasks = checked_tasks(call);
   const int64_t values = call.values.shape[0] * call.values.shape[1] * call.channels();
   if (values < kValuesPerTask) threads = 1;
-  std::vector<std::unique_ptr<EntryWriter>> writers(threads);
-  parallel_for(tasks.size(), threads, [&](int64_t index, int worker) {
-    const Task& task = tasks[index];
-    for (int64_t entry = task.first / call.ratio(); entry < task.last / call.ratio(); ++entry) {
-      if (!writers[worker]) writers[worker] = std::make_unique<EntryWriter>(kernels, call);
-      writers[worker]->write(task.tokens, entry);
-    }
-  });
+  write_entries(kernels, call, tasks, threads);
   // Last, so that a page may hold old tokens before the call and new ones after it.
   parallel_for(tasks.size(), threads,
                [&](int64_t index, int) { write_state(kernels, call, tasks[index]); });
