@@ -98,7 +98,7 @@ struct CodeRow {
   const float* scales;
 };
 
-// One token's angles. The channels that turn are 2 * pairs from `first` on.
+// One token's angles. Rope applies to 2 * pairs channels from `first` on.
 struct Rope {
   const float *cos, *sin;  // one for each pair; if interleaved, for each channel, with sin's sign
   int64_t first, pairs;
@@ -160,7 +160,7 @@ struct Kernels {
   void (*decode_row)(const CodeRow&, DType dtype, char* out);
 
   AttentionKernels attention;
-  // Turns `count` fp32 rows in place, and then takes their Hadamard transform if asked.
+  // Applies rope to `count` fp32 rows in place, and then takes their Hadamard transform if asked.
   void (*rotate_index_rows)(const Rope&, bool hadamard, float* rows, int64_t count, int64_t width);
 
   Mxfp4Kernels mxfp4;

@@ -55,10 +55,10 @@ def ours(cache: LatentPages, rounding: str = "fp32") -> Attend:
     }
 
     def attend(query: Tensor, positions: Tensor) -> Tensor:
-        latent, turned = query[None, None].split([LATENT, ROPE], -1)
+        latent, rope = query[None, None].split([LATENT, ROPE], -1)
         indices = positions.view(1, 1, 1, -1)
         out: Tensor = npu_ops.sparse_attention(
-            latent, key, key, indices, SCALE, query_rope=turned, **paged, backend="cpu"
+            latent, key, key, indices, SCALE, query_rope=rope, **paged, backend="cpu"
         )
         return out[0, 0]
 

@@ -6,7 +6,7 @@
 namespace npu_ops {
 namespace {
 
-NPU_OPS_INLINE void turn_halves(const Rope& rope, float* x) {
+NPU_OPS_INLINE void rope_on_halves(const Rope& rope, float* x) {
   float* const y = x + rope.pairs;
   int64_t i = 0;
   for (; i + kLanes <= rope.pairs; i += kLanes) {
@@ -22,7 +22,7 @@ NPU_OPS_INLINE void turn_halves(const Rope& rope, float* x) {
   }
 }
 
-NPU_OPS_INLINE void turn_neighbours(const Rope& rope, float* x) {
+NPU_OPS_INLINE void rope_on_neighbours(const Rope& rope, float* x) {
   int64_t i = 0;
   for (; i + kLanes <= 2 * rope.pairs; i += kLanes) {
     const F32 own = load<F32>(x + i);
@@ -70,8 +70,8 @@ void rotate_index_rows(const Rope& shared_rope, bool hadamard, float* rows, int6
   const Rope rope = shared_rope;  // a copy that the stores cannot alias
   const float factor = 1 / __builtin_sqrt(width);
   for (float* row = rows; row < rows + count * width; row += width) {
-    rope.interleaved ? turn_neighbours(rope, row + rope.first)
-                     : turn_halves(rope, row + rope.first);
+    rope.interleaved ? rope_on_neighbours(rope, row + rope.first)
+                     : rope_on_halves(rope, row + rope.first);
     if (!hadamard) continue;
     if (width >= 128) {
       hadamard_in_steps<128>(row, width, factor);

@@ -246,15 +246,15 @@ void QueryBlock::read(Stage& stage, const std::function<void(int64_t, Partial&)>
   finish_run();
   const bool by_row = kind_ == Kind::kNarrow || kind_ == Kind::kMatrices;
   const int64_t width = padded_width(form_.values.width), lanes = kernels_->lanes;
-  float* const turned = by_row ? nullptr : stage.rows.reserve(lanes * width);
+  float* const transposed = by_row ? nullptr : stage.rows.reserve(lanes * width);
   for (int64_t row = 0; row < rows_; ++row) {
     const Panel& panel = panels_[row / rows_per_panel_];
     const int64_t place = row % rows_per_panel_;
     if (!by_row && place % lanes == 0)
-      kernels_->transpose(panel.sums + place, width, lanes, panel.rows, turned, width);
+      kernels_->transpose(panel.sums + place, width, lanes, panel.rows, transposed, width);
     Partial partial{
         panel.peaks[place], 0,
-        by_row ? panel.sums + place * panel.value_width : turned + place % lanes * width};
+        by_row ? panel.sums + place * panel.value_width : transposed + place % lanes * width};
     for (int64_t i = place; i < greater(panel.rows, lanes); i += panel.rows)
       partial.total += panel.totals[i];
     take(row, partial);
