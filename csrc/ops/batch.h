@@ -1,4 +1,4 @@
-// The canonical form of npu_ops/layout.py: which keys each query sees, and where they are stored.
+// The canonical form of npu_ops/batch.py: which keys each query sees, and where they are stored.
 #pragma once
 
 #include <algorithm>

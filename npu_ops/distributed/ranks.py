@@ -11,8 +11,8 @@ from torch import Tensor
 
 from npu_ops import dispatch
 from npu_ops._core import checks
+from npu_ops.batch import Batch
 from npu_ops.errors import BackendUnavailable, ParametersInvalid
-from npu_ops.layout import Batch
 
 Common = dict[str, object]
 

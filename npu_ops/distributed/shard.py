@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops.layout import Batch, Placement
+from npu_ops.batch import Batch, Placement
 
 
 class Shard(NamedTuple):

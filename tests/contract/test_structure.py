@@ -30,6 +30,7 @@ LAYERS = [
     ["backends.cpu"],
     ["backends.reference", "backends.ascend", "_C"],
     ["backends.interface"],
+    ["batch"],
     ["layout", "formats"],
     ["_core", "_torch_import"],
     ["errors", "_progress"],

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from npu_ops._core import checks, settings
 from npu_ops.backends.interface import Call
+from npu_ops.batch import Batch
 from npu_ops.errors import BackendUnavailable
-from npu_ops.layout import Batch
 
 ISA_VARIABLE = "NPU_OPS_CPU_ISA"
 _ISA_NAMES = ("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "scalar")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops.layout import Batch, Placement
+from npu_ops.batch import Batch, Placement
 
 NO_MASK, _CAUSAL = 0, 3
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from npu_ops._core.torch_private import is_alias
 from npu_ops.backends.torch_npu import vendor
+from npu_ops.batch import Placement
 from npu_ops.formats import fp8
-from npu_ops.layout import Placement
 
 _WIDEST_GAP = 1 << 14  # bytes that are worth gathering with a row
 

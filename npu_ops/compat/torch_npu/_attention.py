@@ -12,7 +12,8 @@ from npu_ops.backends.ascend.chips import ABSORBED_MLA, ATTENTION, PER_TILE, QUA
 from npu_ops.compat.torch_npu import _chip, _lengths
 from npu_ops.compat.torch_npu._lengths import ALL_TOKENS
 from npu_ops.formats import quantised as formats
-from npu_ops.layout import describe_batch, from_canonical, to_canonical
+from npu_ops.layout import from_canonical, to_canonical
+from npu_ops.ops.batch_inputs import describe_batch
 
 _VENDOR_NAMES = {"indices": "sparse_indices", "scale": "scale_value"} | _lengths.names("kv")
 _SHARP = 2.0**30  # the log-sum-exp of logits this much larger is their maximum

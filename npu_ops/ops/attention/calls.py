@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_ops._core import checks
 from npu_ops._core.torch_private import is_alias
-from npu_ops.layout import Batch
+from npu_ops.batch import Batch
 from npu_ops.ops.kv_cache.calls import StoredRows
 
 SPARSE_OPS = ("sparse_attention", "sparse_attention_statistics")

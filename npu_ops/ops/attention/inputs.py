@@ -7,14 +7,9 @@ from npu_ops._core import checks
 from npu_ops._core.checks import MAX_HEADS, MAX_WIDTH
 from npu_ops._core.op import Arguments
 from npu_ops.formats.keys import FLOAT_DTYPES, QUANTISED_DTYPES, STORED_DTYPES
-from npu_ops.layout import (
-    check_capacity,
-    check_key_layout,
-    check_layout,
-    describe_batch,
-    to_canonical,
-)
+from npu_ops.layout import check_layout, to_canonical
 from npu_ops.ops.attention.calls import SparseCall
+from npu_ops.ops.batch_inputs import check_capacity, check_key_layout, describe_batch
 
 
 def check_and_convert(args: Arguments) -> SparseCall:

@@ -3,17 +3,10 @@
 from npu_ops._core import checks
 from npu_ops._core.op import Arguments
 from npu_ops.formats.keys import FLOAT_DTYPES
-from npu_ops.layout import (
-    KeyNames,
-    check_capacity,
-    check_key_layout,
-    check_layout,
-    describe_batch,
-    one_head_shape,
-    to_canonical,
-)
+from npu_ops.layout import check_layout, one_head_shape, to_canonical
 from npu_ops.ops.attention.calls import KeySource
 from npu_ops.ops.attention.inputs import as_indices
+from npu_ops.ops.batch_inputs import KeyNames, check_capacity, check_key_layout, describe_batch
 from npu_ops.ops.kv_cache.calls import StoredRows
 from npu_ops.ops.kv_cache.packed_rows import check_rows
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
-from npu_ops.layout import Batch, Placement
+from npu_ops.batch import Batch, Placement
 from npu_ops.ops.kv_cache.calls import StoredRows
 
 COMPRESS_OPTIONS = frozenset({"query_lens", "eps", "hadamard", "use_ue8m0"})

@@ -11,8 +11,9 @@ from npu_ops._core.annotations import Written
 from npu_ops._core.checks import Integers
 from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
 from npu_ops._core.outputs import clone_if_aliased
+from npu_ops.batch import Batch, Placement
 from npu_ops.formats.keys import FLOAT_DTYPES
-from npu_ops.layout import Batch, Placement, as_table, check_capacity, describe_queries
+from npu_ops.ops.batch_inputs import as_table, check_capacity, describe_queries
 from npu_ops.ops.compression.calls import CompressCall
 from npu_ops.ops.kv_cache.packed_rows import WrittenCache, check_written_cache
 from npu_ops.ops.kv_cache.packed_views import PackedViews

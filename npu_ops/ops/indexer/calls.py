@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops.batch import Batch
 from npu_ops.formats.keys import KeyFormat
-from npu_ops.layout import Batch
 from npu_ops.ops.kv_cache.calls import check_slots
 
 SELECTING_OPS = ("lightning_indexer", "lightning_indexer_decode")

@@ -10,8 +10,9 @@ from npu_ops._core import checks
 from npu_ops._core.annotations import Count
 from npu_ops._core.checks import Integers
 from npu_ops._core.op import Arguments, Out, Outputs, Sample, Sampler, op, samples
+from npu_ops.batch import Batch, Placement
 from npu_ops.formats.keys import BY_DTYPE
-from npu_ops.layout import Batch, Placement, as_table
+from npu_ops.ops.batch_inputs import as_table
 from npu_ops.ops.indexer.calls import IndexerCall, IndexerInputs
 from npu_ops.ops.indexer.configs import Configs, UnrollList, as_tiling
 from npu_ops.ops.indexer.inputs import check_limits

@@ -10,14 +10,8 @@ from npu_ops._core.annotations import one_of
 from npu_ops._core.checks import MAX_HEADS, MAX_WIDTH
 from npu_ops._core.op import Arguments
 from npu_ops.formats.keys import BY_DTYPE, FLOAT_DTYPES, MXFP4, QUANTISED_DTYPES, KeyFormat
-from npu_ops.layout import (
-    check_capacity,
-    check_key_layout,
-    check_layout,
-    describe_batch,
-    one_head_shape,
-    to_canonical,
-)
+from npu_ops.layout import check_layout, one_head_shape, to_canonical
+from npu_ops.ops.batch_inputs import check_capacity, check_key_layout, describe_batch
 from npu_ops.ops.indexer.calls import IndexerInputs
 
 DTYPES = (*QUANTISED_DTYPES, *reversed(FLOAT_DTYPES))

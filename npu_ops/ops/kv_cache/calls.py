@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from npu_ops._core import checks
+from npu_ops.batch import Batch
 from npu_ops.formats.keys import MXFP4, TQ_BLOCK
-from npu_ops.layout import Batch, check_indices
+from npu_ops.layout import check_indices
 
 
 def tq_blocks(values: Tensor) -> tuple[Tensor, Tensor]:

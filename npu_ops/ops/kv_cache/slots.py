@@ -11,15 +11,9 @@ from npu_ops._core import checks
 from npu_ops._core.annotations import Converter
 from npu_ops._core.checks import Integers
 from npu_ops._core.op import Arguments, Outputs, Sample, Sampler, op, samples
-from npu_ops.layout import (
-    Batch,
-    Layout,
-    Placement,
-    as_table,
-    check_layout,
-    describe_queries,
-    to_canonical,
-)
+from npu_ops.batch import Batch, Placement
+from npu_ops.layout import Layout, check_layout, to_canonical
+from npu_ops.ops.batch_inputs import as_table, describe_queries
 from npu_ops.ops.kv_cache.calls import SlotsCall
 from npu_ops.ops.kv_cache.write import PAGE_SIZE
 

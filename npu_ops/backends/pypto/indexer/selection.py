@@ -11,7 +11,7 @@ from npu_ops.backends.interface import kernel
 from npu_ops.backends.pypto import launch, runtime
 from npu_ops.backends.pypto.indexer.options import FIXPIPE_DIVISOR, Selecting
 from npu_ops.backends.pypto.runtime import Launch
-from npu_ops.layout import Placement
+from npu_ops.batch import Placement
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, IndexerCall, Tiling
 
 _HEADS, _WIDTHS, _PAGE_SIZES = Sizes(128, step=16), Sizes(256, step=32), Sizes(1024, step=16)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.attention.sparse import GATHERED_AT_ONCE, gather, softmax
-from npu_ops.layout import Rows
+from npu_ops.batch import Rows
 from npu_ops.ops.attention.calls import COMPRESSED_OPTIONS, CompressedCall, KeySource
 
 

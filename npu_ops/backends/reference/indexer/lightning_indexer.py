@@ -7,9 +7,9 @@ from torch import Tensor
 
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.reference.indexer.topk import BLOCK_SCORES, best_positions
+from npu_ops.batch import Rows
 from npu_ops.formats import fp8, mxfp4
 from npu_ops.formats.keys import MXFP4
-from npu_ops.layout import Rows
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, SELECTING_OPS, IndexerCall, IndexerInputs
 
 # A sum of this many int8 products is exact in fp32.

@@ -65,10 +65,10 @@ def _with_rope(x: Tensor, call: PrologCall) -> Tensor:
         return x
     roped, rest = _split(x, pairs, call.rope_last)
     a, b = (roped[..., ::2], roped[..., 1::2]) if call.interleaved else roped.chunk(2, -1)
-    turned = [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)]
+    with_rope = [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)]
     if call.interleaved:
-        turned = [torch.stack(turned, -1).flatten(-2)]
-    return torch.cat([rest, *turned] if call.rope_last else [*turned, rest], -1)
+        with_rope = [torch.stack(with_rope, -1).flatten(-2)]
+    return torch.cat([rest, *with_rope] if call.rope_last else [*with_rope, rest], -1)
 
 
 def _with_rope_and_hadamard(x: Tensor, call: PrologCall) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from npu_ops.backends.interface import kernel
 from npu_ops.backends.torch_npu import batch, caches, vendor
 from npu_ops.backends.torch_npu.indexer.topk import best_positions
+from npu_ops.batch import Placement
 from npu_ops.formats.keys import MXFP4
-from npu_ops.layout import Placement
 from npu_ops.ops.indexer.calls import INDEXER_OPTIONS, IndexerCall, IndexerInputs
 
 OPTIONS = INDEXER_OPTIONS | {"causal", "key_ranges", "return_scores", "compress_ratio"}

@@ -85,8 +85,8 @@ def npu_lightning_indexer_prolog_pto(
 
     def encoded(x: Tensor, hadamard: Tensor) -> tuple[Tensor, Tensor]:
         x = x.bfloat16().view(tokens, -1, _WIDTH)
-        turned = interleaved_rope(x[..., :_ROPE], cos_idx_rope[:, None], sin_idx_rope[:, None])
-        mixed = product(torch.cat([turned.bfloat16(), x[..., _ROPE:]], -1), hadamard)
+        rotated = interleaved_rope(x[..., :_ROPE], cos_idx_rope[:, None], sin_idx_rope[:, None])
+        mixed = product(torch.cat([rotated.bfloat16(), x[..., _ROPE:]], -1), hadamard)
         codes, scales = quantised_rows(mixed.bfloat16())
         return codes, scales[..., None].half()
 

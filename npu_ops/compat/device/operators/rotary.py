@@ -44,8 +44,8 @@ def npu_rotary_mul(
 
     cos, sin = r1.to(input.dtype).float(), r2.to(input.dtype).float()
     if rotate is not None:
-        turned = product(input, expect("rotate", rotate, (width, width), FLOATS))
-        return (input * cos + turned * sin).to(input.dtype).contiguous()
+        rotated = product(input, expect("rotate", rotate, (width, width), FLOATS))
+        return (input * cos + rotated * sin).to(input.dtype).contiguous()
     rotated = (paired_rope if rotary_mode == "interleave" else rope)(input, cos, sin)
     return rotated.to(input.dtype).contiguous()
 
