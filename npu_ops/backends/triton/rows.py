@@ -1,11 +1,11 @@
-"""`layout.Batch` inside a kernel. Lengths are clamped, and a bad page is masked."""
+"""`npu_ops.batch.Batch` inside a kernel. Lengths are clamped, and a bad page is masked."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from npu_ops import layout
+from npu_ops import batch as host
 from npu_ops.backends.triton.views import Value, View, at, restored, small_view, unspecialised
 
 REQUESTS_AT_ONCE = tl.constexpr(256)
@@ -30,14 +30,14 @@ class Batch(NamedTuple):
     window: tl.constexpr  # 0 for none
 
 
-def side_of(given: layout.Placement) -> Side:
+def side_of(given: host.Placement) -> Side:
     views = small_view(given.lens), small_view(given.table)
     sizes = unspecialised(given.outer), unspecialised(given.capacity)
     page_size = 0 if given.table is None else max(1, given.inner)
     return Side(*views, *sizes, *map(tl.constexpr, (page_size, given.packed, given.ratio)))
 
 
-def batch_of(batch: layout.Batch) -> Batch:
+def batch_of(batch: host.Batch) -> Batch:
     return Batch(
         unspecialised(batch.requests),
         side_of(batch.queries),
