@@ -83,8 +83,8 @@ def write_page(path: Path, layout: Layout, rows: Mapping[str, Tensor]) -> None:
 def fill(groups: Sequence[Group], saved: Saved) -> None:
     """Put a file's sequences into an empty pool of its layout."""
     for group, (sequences, pages, pieces) in zip(groups, saved.kinds, strict=True):
+        group.reserve([], group.table.spare + pages, groups)
         table, storage = group.table, group.storage
-        storage.reserve([], table.spare + pages, group.beside(groups))
         for page in pieces:
             for name in group.layout.streams:
                 storage.put_piece(name, table.spare + page, saved.read(name, page))

@@ -31,9 +31,18 @@ class Group:
         assign(log, self, "table", self._empty_table())
         self.storage.clear(log)
 
-    def beside(self, groups: Iterable["Group"]) -> list[Storage]:
-        """Return the rooms that share its budget."""
-        return [each.storage for each in groups if each is not self and each.layout.streams]
+    def reserve(self, log: UndoLog, pages: int, groups: Sequence["Group"]) -> None:
+        """Have this many pages. If the budget needs it, the other groups give up unused room."""
+        others = self._beside(groups)
+        if pages > self.storage.capacity and not self.storage.spilled:
+            lacking = self.storage.bytes_over_budget(pages, _rooms(others))
+            if 0 < lacking <= sum(other._unused_bytes for other in others):
+                for group in groups:  # an undo takes the room back, and so what grew into it
+                    group.storage.restore_on_undo(log)
+                for other in sorted(others, key=lambda other: -other._unused_bytes):
+                    if self.storage.bytes_over_budget(pages, _rooms(others)):
+                        other._compact(log, groups)
+        self.storage.reserve(log, pages, _rooms(others))
 
     def claim(
         self, log: UndoLog, seq: int, first: int, end: int, wanted: int, groups: Sequence["Group"]
@@ -44,8 +53,7 @@ class Group:
             self.storage.reserve(log, 0)
             assign(log, held, "claimed", end)
             return
-        pages = table.capacity_to_claim(seq, first, end, wanted)
-        self.storage.reserve(log, pages, self.beside(groups))
+        self.reserve(log, table.capacity_to_claim(seq, first, end, wanted), groups)
         for shared, own in table.claim(log, seq, first, end, wanted):
             for stream in self.storage.pages.values():
                 stream[own] = stream[shared]
@@ -94,18 +102,34 @@ class Group:
 
     def shrink(self, log: UndoLog, groups: Sequence["Group"]) -> None:
         """Move to a smaller room, if a long prompt or a large batch has left this one empty."""
-        in_use, old = self.table.pages_in_use, self.storage
-        if self.table.pages_touched <= _SHRINK_FACTOR * in_use + _SHRINK_MARGIN:
-            return
+        if self.table.pages_touched > _SHRINK_FACTOR * self.table.pages_in_use + _SHRINK_MARGIN:
+            with suppress(CacheFull, CacheFileError):  # the old room still serves
+                self._compact(log, groups)
+
+    @property
+    def _least_pages(self) -> int:
+        return max(1, self.table.pages_in_use)  # the vendor's compressor takes no empty cache
+
+    @property
+    def _unused_bytes(self) -> int:
+        return max(0, self.storage.memory_bytes - self._least_pages * self.layout.page_bytes)
+
+    def _beside(self, groups: Iterable["Group"]) -> list["Group"]:
+        """Return the groups that share its budget."""
+        return [each for each in groups if each is not self and each.layout.streams]
+
+    def _compact(self, log: UndoLog, groups: Iterable["Group"]) -> None:
+        """Move to a room with no free pages."""
+        old = self.storage
         storage = Storage(self.layout, old.devices, old.memory_budget, old.spill_dir)
-        with suppress(CacheFull, CacheFileError):  # the old room still serves
-            storage.reserve(log, in_use, self.beside(groups))
-            table, pages = self.table.compacted()
-            for name, stream in storage.pages.items():
-                index = torch.tensor(pages, dtype=torch.int64, device=stream.device)
-                as_indexable(stream)[:in_use] = as_indexable(old.pages[name])[index]
-            assign(log, self, "table", table)
-            assign(log, self, "storage", storage)
+        storage.reserve(log, self._least_pages, _rooms(self._beside(groups)))
+        table, pages = self.table.compacted()
+        for name, stream in storage.pages.items():
+            index = torch.tensor(pages, dtype=torch.int64, device=stream.device)
+            source, target = as_indexable(old.pages[name]), as_indexable(stream)[: len(pages)]
+            torch.index_select(source, 0, index, out=target)
+        assign(log, self, "table", table)
+        assign(log, self, "storage", storage)
 
     def _is_kept(self, run: slice) -> bool:
         return bool(run.start >= self.table.spare * self.layout.page_size)
@@ -113,6 +137,10 @@ class Group:
     def _empty_table(self) -> PageTable:
         # `compress` takes page 0 of a state to mean that nothing is stored.
         return PageTable(self.layout.page_size, spare=1 if self.kind.state_groups else 0)
+
+
+def _rooms(groups: Iterable[Group]) -> list[Storage]:
+    return [group.storage for group in groups]
 
 
 def groups_of(

@@ -82,7 +82,7 @@ def groups_from(state: PoolState) -> list[Group]:
     kinds = (state.table, state.capacity), *state.other_kinds
     for group, (table, capacity) in zip(groups, kinds, strict=True):
         group.table = table
-        group.storage.reserve([], capacity, group.beside(groups))
+        group.reserve([], capacity, groups)
     storages = {name: group.storage for group in groups for name in group.layout.streams}
     for name, first, piece in state.pieces:
         storage, stream = storages[name], state.layout.streams[name]

@@ -71,11 +71,12 @@ class PrefixStore:
             try:
                 total = length = 0
                 for path, resumes_at in self._store_pages(ids, pool, seq):
-                    seen.append(path)
-                    total += path.stat().st_size
-                    if self._max_bytes is not None and total > self._max_bytes:
-                        break
-                    stored.append(path)
+                    if path is not None:
+                        seen.append(path)
+                        total += path.stat().st_size
+                        if self._max_bytes is not None and total > self._max_bytes:
+                            break
+                        stored.append(path)
                     length = max(length, resumes_at)
             finally:
                 _mark_used(stored)
@@ -152,7 +153,9 @@ class PrefixStore:
     def _path(self, key: str) -> Path:
         return self._directory / (key + files.PAGE_SUFFIX)
 
-    def _store_pages(self, ids: Tensor, pool: PagedCache, seq: int) -> Iterator[tuple[Path, int]]:
+    def _store_pages(
+        self, ids: Tensor, pool: PagedCache, seq: int
+    ) -> Iterator[tuple[Path | None, int]]:
         """Yield each file once it is known to be whole, and the tokens that it lets us resume."""
         size, names = pool.page_size, pool._layout.streams
         for end, key in self._keys(ids, pool._layout):
@@ -160,14 +163,15 @@ class PrefixStore:
                 rows = partial(pool._read, seq, end - size, end, names)
                 yield self._store(key, _page_layout(pool, key), rows), end
                 continue
-            ending, is_last = prefix_spans.of_ending(pool, end), end + size > len(ids)
-            parts = [(prefix_spans.of_page(pool, end), key, 0 if any(ending.values()) else end)]
-            for spans, own_key, length in parts + [(ending, _ending_key(key), end)] * is_last:
-                if (layout := prefix_spans.layout_of(spans, own_key)).streams:
-                    yield (
-                        self._store(own_key, layout, partial(prefix_spans.read, spans, seq)),
-                        length,
-                    )
+            page, ending = prefix_spans.of_page(pool, end), prefix_spans.of_ending(pool, end)
+            yield self._store_spans(key, page, seq), 0 if any(ending.values()) else end
+            if end + size > len(ids):
+                yield self._store_spans(_ending_key(key), ending, seq), end
+
+    def _store_spans(self, key: str, spans: prefix_spans.Spans, seq: int) -> Path | None:
+        """Spans with no rows need no file."""
+        layout, rows = prefix_spans.layout_of(spans, key), partial(prefix_spans.read, spans, seq)
+        return self._store(key, layout, rows) if layout.streams else None
 
     def _store(self, key: str, layout: Layout, rows: Callable[[], dict[str, Tensor]]) -> Path:
         try:

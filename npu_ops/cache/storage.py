@@ -71,6 +71,9 @@ class Storage:
     def clear(self, log: UndoLog) -> None:
         assign(log, self, "_room", self._in_memory(0))
 
+    def restore_on_undo(self, log: UndoLog) -> None:
+        assign(log, self, "_room", self._room)
+
     def write(self, name: str, run: slice, rows: Tensor) -> None:
         if (split := self.layout.streams[name].scales_from) is None:
             self.rows[name][run] = rows
@@ -101,13 +104,19 @@ class Storage:
             rest = packed_pages.read(piece[None, whole:], split, slice(0, len(piece) - whole))
             self.write(name, slice(first + whole, first + len(piece)), rest)
 
+    def bytes_over_budget(self, pages: int, beside: Iterable["Storage"]) -> int:
+        """Return by how much this many pages in memory would exceed the shared budget."""
+        if self.memory_budget is None:
+            return 0
+        left = max(0, self.memory_budget - sum(other.memory_bytes for other in beside))
+        return max(0, pages * self._page_bytes - left)
+
     def reserve(self, log: UndoLog, pages: int, beside: Sequence["Storage"] = ()) -> None:
         """Have at least this many pages. Those `beside` it share the budget."""
         if pages <= self._own_room().capacity:
             return
         budget, taken = self.memory_budget, sum(other.memory_bytes for other in beside)
-        fits = budget is None or pages * self._page_bytes <= max(0, budget - taken)
-        if fits and not self.spilled:
+        if not self.spilled and not self.bytes_over_budget(pages, beside):
             roomy = max(pages, 2 * self.capacity)
             if budget is not None and self._page_bytes:
                 most = (budget - taken) // self._page_bytes

@@ -161,6 +161,38 @@ def test_the_budget_is_for_all_kinds_together():
     assert sum(pool.pages(name).nbytes for name in STREAMS) <= 20_000
 
 
+def grown_until_full(pool, tokens):
+    with pytest.raises(CacheFull):  # noqa: PT012
+        while True:
+            tokens = append(pool, tokens, [len(tokens) % 150])
+    assert_holds(pool, {0: tokens})
+    return len(tokens)
+
+
+@pytest.mark.parametrize("past", ["none", "a refused prompt", "a freed prompt", "a long prompt"])
+def test_room_that_one_kind_does_not_use_serves_the_others(past):
+    pool, tokens = new_pool(["window", "entries"], memory_budget=100 * 32), []
+    if past == "a refused prompt":
+        with pytest.raises(CacheFull):
+            pool.extend(396)  # the window's pages fit, and then the entries' do not
+    elif past != "none":
+        tokens = extend(pool, [], [7] * 300, 0)
+        pool.rollback(300 if past == "a freed prompt" else 0)
+        tokens = tokens[: pool.length()]
+    assert grown_until_full(pool, tokens) >= (100 - 4) * 4 * 3  # the window takes up to 4 pages
+
+
+def test_a_call_that_fails_after_moving_room_keeps_to_the_budget():
+    pool = new_pool(["plain", "window", "entries"], memory_budget=100 * 32)
+    tokens = append(pool, [], [7] * 280)
+    pool.rollback(280)
+    tokens = append(pool, [], tokens[:9])
+    with pytest.raises(CacheFull):
+        pool.extend(180)  # the window takes the plain stream's room, and the entries find none
+    assert sum(pool.pages(name).nbytes for name in pool.read()) <= 100 * 32
+    assert_holds(pool, {0: tokens})
+
+
 def test_a_fork_copies_nothing_until_it_writes():
     tokens = append(pool := new_pool(), [], list(range(50)))
     before, child = pool.usage(), pool.fork()
@@ -276,6 +308,16 @@ def test_a_prefix_resumes_where_it_was_put(tmp_path, names):
                 twin.rollback(1)
         assert_holds(reloaded(twin, tmp_path), {0: tokens[:found]} if found else {})
         assert_holds(twin, {0: append(twin, tokens[:found], [5, 6, 7])})
+
+
+def test_put_counts_pages_that_finish_no_row(tmp_path):
+    store, (pool, twin) = (
+        PrefixStore(tmp_path, ""),
+        (new_pool(["entries"], page_size=1) for _ in "ab"),
+    )
+    tokens = extend(pool, [], list(range(8)), 0)
+    assert store.put(tokens, pool) == store.restore(tokens, twin) == 8
+    assert_holds(twin, {0: tokens})
 
 
 def test_a_prefix_whose_window_is_gone_is_refused(tmp_path):

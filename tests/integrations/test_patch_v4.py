@@ -243,6 +243,15 @@ def test_a_stored_prefix_resumes(tmp_path, index_dtype):
     assert torch.equal(generate(model, ids, cache=second), generate(model, ids))
 
 
+def test_the_default_device_is_not_used(patched):
+    mask, outs = MASKS["holes"], []
+    for device in ("cpu", "meta"):
+        cache = CompressedCache(patched, page_size=4, max_rollback=0)
+        with torch.device(device):
+            outs.append(in_chunks(patched, cache, [40, 1, 20], mask))
+    assert torch.equal(*outs)
+
+
 def test_a_patched_model_pickles(stock, patched):
     twin = pickle.loads(pickle.dumps(patched))
     assert isinstance((out := twin(PROMPTS)).cache, CompressedCache)  # noqa: RUF018

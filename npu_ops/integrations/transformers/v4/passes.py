@@ -65,12 +65,12 @@ class Piece:
 
     def window_indices(self, window: int) -> Tensor:
         starts, ends = (each[..., None, None].int() for each in self._windows(window))
-        positions = starts + torch.arange(window, dtype=torch.int32)
+        positions = starts + torch.arange(window, dtype=torch.int32, device="cpu")
         return self.pack(positions.masked_fill_(positions >= ends, -1).to(self._device))
 
     def _windows(self, window: int) -> tuple[Tensor, Tensor]:
         """Return where each token's window starts and ends among its sequence's real tokens."""
-        ends, counts = torch.arange(self._first, self._end) + 1, self._span.counts
+        ends, counts = torch.arange(self._first, self._end, device="cpu") + 1, self._span.counts
         starts = (ends - window).clamp(min=0)
         if counts is None:
             return starts.expand(self._shape), ends.expand(self._shape)

@@ -70,7 +70,7 @@ class Steps(_Steps):
         for seq, (start, end) in enumerate(zip(span.starts, span.ends, strict=True)):
             pool._claim_next(log, seq, end - start, "input_ids")
         for group in pool._groups:  # the vendor's compressor takes no empty cache
-            group.storage.reserve(log, 1, group.beside(pool._groups))
+            group.reserve(log, 1, pool._groups)
         self.span, self._span = span, (rows, first, tokens)
         assign(log, self, "_waiting", set(range(self._layers)))
 

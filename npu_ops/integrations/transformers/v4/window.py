@@ -1,5 +1,6 @@
 """Writes a layer's new rows to its sliding window."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,23 +21,20 @@ def write(window: Stream, shared: Pass, rows: Tensor) -> tuple[Tensor, Tensor]:
 def _for_a_long_prompt(window: Stream, shared: Pass, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The pool keeps only the prompt's end, so each layer in turn puts all of it in pages."""
     group, span, size = window.group, shared.span, window.group.layout.page_size
-    table = torch.full(shared.table(group).shape, -1, dtype=torch.int32)
+    table = np.full(shared.table(group).shape, -1, np.int32)
     old: list[int] = []  # the pool's pages that the first queries read
     places: list[int] = []
     slots, count = [], 0
     for seq, (start, end) in enumerate(zip(span.starts, span.ends, strict=True)):
-        first, new, last = (
-            group.kind.first_needed(start) // size,
-            -(-start // size),
-            -(-end // size),
-        )
-        table[seq, first:last] = torch.arange(count, count + last - first)
-        slots.append(torch.arange(start, end) + (count - first) * size)
+        first = group.kind.first_needed(start) // size
+        new, last = -(-start // size), -(-end // size)
+        table[seq, first:last] = range(count, count + last - first)
+        slots.append(np.arange(start, end) + (count - first) * size)
         old += group.table.of(seq).pages[first:new]
         places += range(count, count + new - first)
         count += last - first
     pages = rows.new_empty(count, size, *rows.shape[1:])
     if old:
         pages[places] = window.pages[old]
-    npu_ops.write_cache(pages, torch.cat(slots).to(rows.device), rows)
-    return pages, table.to(rows.device)
+    npu_ops.write_cache(pages, torch.from_numpy(np.concatenate(slots)).to(rows.device), rows)
+    return pages, torch.from_numpy(table).to(rows.device)
