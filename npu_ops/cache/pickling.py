@@ -83,11 +83,10 @@ def groups_from(state: PoolState) -> list[Group]:
     for group, (table, capacity) in zip(groups, kinds, strict=True):
         group.table = table
         group.reserve([], capacity, groups)
-    storages = {name: group.storage for group in groups for name in group.layout.streams}
-    for name, first, piece in state.pieces:
-        storage, stream = storages[name], state.layout.streams[name]
-        rows = piece.view(stream.dtype).view(-1, *stream.shape)
-        storage.put_piece(name, first // storage.layout.page_size, rows)
+        for name, first, piece in state.pieces:  # now, since the next group may renumber its pages
+            if stream := group.layout.streams.get(name):
+                rows = piece.view(stream.dtype).view(-1, *stream.shape)
+                group.storage.put_piece(name, first // group.layout.page_size, rows)
     return groups
 
 

@@ -143,6 +143,16 @@ MODEL_CHANGES = {
 }
 
 
+def test_a_pool_whose_kinds_trade_room():
+    pool = npu_ops.PagedCache(KINDS, page_size=4, max_rollback=2, memory_budget=60 * 64)
+    append_kinds(cache := SimpleNamespace(pool=pool), 6)
+    with pytest.raises(npu_ops.CacheFull):
+        pool.extend(200, seq=1)
+    assert len(pool.pages("window")) > 50
+    assert_all_or_nothing(cache, lambda cache: append_kinds(cache, 40, seq=2))
+    assert len(pool.pages("window")) < 10
+
+
 @pytest.mark.parametrize("change", MODEL_CHANGES.values(), ids=MODEL_CHANGES)
 def test_a_models_cache(change):
     cache = ModelCache(model := decoder(num_hidden_layers=1), page_size=4)

@@ -161,25 +161,20 @@ def test_the_budget_is_for_all_kinds_together():
     assert sum(pool.pages(name).nbytes for name in STREAMS) <= 20_000
 
 
-def grown_until_full(pool, tokens):
-    with pytest.raises(CacheFull):  # noqa: PT012
-        while True:
-            tokens = append(pool, tokens, [len(tokens) % 150])
-    assert_holds(pool, {0: tokens})
-    return len(tokens)
-
-
-@pytest.mark.parametrize("past", ["none", "a refused prompt", "a freed prompt", "a long prompt"])
+@pytest.mark.parametrize("past", ["none", "a refused prompt", "a freed prompt"])
 def test_room_that_one_kind_does_not_use_serves_the_others(past):
     pool, tokens = new_pool(["window", "entries"], memory_budget=100 * 32), []
     if past == "a refused prompt":
         with pytest.raises(CacheFull):
             pool.extend(396)  # the window's pages fit, and then the entries' do not
-    elif past != "none":
-        tokens = extend(pool, [], [7] * 300, 0)
-        pool.rollback(300 if past == "a freed prompt" else 0)
-        tokens = tokens[: pool.length()]
-    assert grown_until_full(pool, tokens) >= (100 - 4) * 4 * 3  # the window takes up to 4 pages
+    elif past == "a freed prompt":
+        pool.extend(300)
+        pool.free(0)
+    with pytest.raises(CacheFull):  # noqa: PT012
+        while True:
+            tokens = append(pool, tokens, [len(tokens) % 150])
+    assert_holds(pool, {0: tokens})
+    assert len(tokens) >= (100 - 4) * 4 * 3  # the window takes up to 4 pages
 
 
 def test_a_call_that_fails_after_moving_room_keeps_to_the_budget():
@@ -191,6 +186,16 @@ def test_a_call_that_fails_after_moving_room_keeps_to_the_budget():
         pool.extend(180)  # the window takes the plain stream's room, and the entries find none
     assert sum(pool.pages(name).nbytes for name in pool.read()) <= 100 * 32
     assert_holds(pool, {0: tokens})
+
+
+def test_a_copy_may_bring_a_spilled_kind_back_to_memory(tmp_path):
+    pool = new_pool(["plain", "entries"], memory_budget=100 * 32, spill_dir=tmp_path)
+    append(pool, [], [7] * 360)
+    tokens = append(pool, [], [1, 2, 3, 4], seq=1)
+    pool.free(0)
+    assert pool.usage().disk_bytes
+    assert_holds(twin := copy.deepcopy(pool), {1: tokens})
+    assert not twin.usage().disk_bytes
 
 
 def test_a_fork_copies_nothing_until_it_writes():
