@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 import npu_ops
 from npu_ops._core import checks
 from npu_ops.integrations.transformers import attachments, limits
 from npu_ops.integrations.transformers.v4 import compressor, indexer, window
 from npu_ops.integrations.transformers.v4.cache import CompressedCache, Filling
+from npu_ops.integrations.transformers.v4.norm import normalised
 from npu_ops.integrations.transformers.v4.passes import Piece
 from npu_ops.integrations.transformers.v4.rope import Rope
+from npu_ops.integrations.transformers.v4.streams import Compressed
 
 _ITEMS_AT_ONCE = 1 << 24  # a prompt goes through in pieces whose widest tensor is this large
 
@@ -69,25 +70,34 @@ class _Call:
         self._calls_indexer = not (index is None or _is_fused(index, indexer.can_fuse))
 
     def run(self, hidden: Tensor, rope: Rope) -> Tensor:
-        module, shared, kept = self.module, self.shared, self.kept
-        (rows, tokens, _), whole = hidden.shape, shared.whole
-        low_rank, new = module.q_a_proj(hidden), module.kv_proj(hidden)
-        compressed_query = _normalised(module.q_a_norm, low_rank)
-        new = rope.turn_(_normalised(module.kv_norm, new).view(rows, tokens, 1, -1))
-        recent = window.write(kept.window, shared, whole.pack(new).view(-1, 1, module.head_dim))
-        if kept.compressor is not None and not self._calls_compressor:
-            compressor.compress(self._compressor, kept.compressor, shared, hidden)
-            if kept.indexer is not None and not self._calls_indexer:
-                compressor.compress(self._indexer, kept.indexer, shared, hidden)
-
+        shared, tokens = self.shared, hidden.shape[1]
+        compressed_query, recent = self._cache_tokens(hidden, rope)
         if tokens == 1 or (step := self._piece_size(hidden)) == tokens:
-            return self._attend(whole, recent, hidden, compressed_query, rope)
+            return self._attend(shared.whole, recent, hidden, compressed_query, rope)
         outs = []
         for start in range(0, tokens, step):
             part = (piece := shared.piece(start, min(start + step, tokens))).tokens
             inputs = hidden[:, part], compressed_query[:, part], rope.part(part)
             outs.append(self._attend(piece, recent, *inputs))
         return torch.cat(outs, 1)
+
+    def _cache_tokens(self, hidden: Tensor, rope: Rope) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Return the compressed query, and the window's pages and table."""
+        module, shared, kept = self.module, self.shared, self.kept
+        fused: list[tuple[Any, Compressed]] = []
+        if kept.compressor is not None and not self._calls_compressor:
+            fused.append((self._compressor, kept.compressor))
+            if kept.indexer is not None and not self._calls_indexer:
+                fused.append((self._indexer, kept.indexer))
+        # Projections flush the CPU's caches, so they run together, and then the small ops do.
+        low_rank, new = module.q_a_proj(hidden), module.kv_proj(hidden)
+        projected = [compressor.project(part, hidden) for part, _ in fused]
+        for (part, streams), projections in zip(fused, projected, strict=True):
+            compressor.compress(part, streams, shared, *projections)
+        compressed_query = normalised(module.q_a_norm, low_rank)
+        new = rope.turn_(normalised(module.kv_norm, new).unsqueeze(2))
+        rows = shared.whole.pack(new).view(-1, 1, module.head_dim)
+        return compressed_query, window.write(kept.window, shared, rows)
 
     def _piece_size(self, hidden: Tensor) -> int:
         module, (rows, tokens, _) = self.module, hidden.shape
@@ -112,7 +122,7 @@ class _Call:
         leading, query = hidden.shape[:2], module.q_b_proj(compressed_query)
         sources = self._entries(piece, hidden, compressed_query, rope)
         query = query.view(*leading, -1, module.head_dim)
-        query = rope.turn_(_normalised(module.q_b_norm, query, heads_first=True))
+        query = rope.turn_(normalised(module.q_b_norm, query, heads_first=True))
         edited = self._calls_compressor or self._calls_indexer  # so it may look ahead
         if edited or piece.has_short_windows(module.sliding_window):
             table = table.clamp(min=0)  # with indices, the op wants a page for every entry
@@ -127,7 +137,7 @@ class _Call:
             key_lens=piece.key_lens,
             layout=piece.layout,
             causal=not edited,
-            sinks=module.sinks.detach(),
+            sinks=module.sinks,
             **sources,
         )
         out = rope.turn_(piece.unpack(out), back=True)
@@ -174,18 +184,3 @@ class _Call:
 
 def _is_fused(module: Any, can_fuse: Callable[[Any], bool]) -> bool:
     return attachments.is_stock(module) and can_fuse(module)
-
-
-def _normalised(norm: Any, x: Tensor, heads_first: bool = False) -> Tensor:
-    """Return a contiguous tensor of our own, which rope may turn in place."""
-    if not (attachments.is_stock(norm) and type(norm).__name__.startswith("DeepseekV4")):
-        out: Tensor = norm(x.transpose(1, 2)).transpose(1, 2) if heads_first else norm(x)
-        return out.clone(memory_format=torch.contiguous_format)
-    gain, eps = getattr(norm, "weight", None), norm.variance_epsilon
-    if not x.is_cpu:
-        wide = x if gain is None else x.to(gain.dtype)
-        return rms_norm(wide, x.shape[-1:], gain, eps).to(x.dtype)
-    # On a CPU, rms_norm is twice as many ops, and several copies of the input.
-    size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    out = x * size.mul_(size).div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (out if gain is None else out.mul_(gain)).to(x.dtype)

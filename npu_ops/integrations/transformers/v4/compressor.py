@@ -16,20 +16,26 @@ def can_fuse(module: Any) -> bool:
     return attachments.is_stock(module.kv_norm) and attachments.is_stock(module.rotary_emb)
 
 
-def compress(module: Any, kept: Compressed, shared: Pass, hidden: Tensor) -> None:
+def project(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the values and their logits."""
+    return module.kv_proj(hidden), module.gate_proj(hidden)
+
+
+def compress(module: Any, kept: Compressed, shared: Pass, values: Tensor, logits: Tensor) -> None:
     """Take all the pass's tokens at once, so that no state is stored between its pieces."""
     piece, norm, rotary = shared.whole, module.kv_norm, module.rotary_emb
-    # An op repeats its last launch for plain tensors, but not for Parameters.
-    gain, inv_freq = norm.weight.detach(), rotary.compress_inv_freq.to(hidden.device)
+    gain, inv_freq = norm.weight, rotary.compress_inv_freq
+    if inv_freq.device != shared.device:
+        inv_freq = inv_freq.to(shared.device)
     if (factor := rotary.compress_attention_scaling) != 1:  # of cos and sin, so of their channels
         still, turned = gain.float().tensor_split([len(gain) - 2 * len(inv_freq)])
         gain = torch.cat([still, turned * factor])
     npu_ops.compress(
         kept.rows,
         kept.state.pages,
-        piece.pack(module.kv_proj(hidden)),
-        piece.pack(module.gate_proj(hidden)),
-        module.position_bias.detach(),
+        piece.pack(values),
+        piece.pack(logits),
+        module.position_bias,
         gain,
         inv_freq,
         block_table=shared.table(kept.entries.group),

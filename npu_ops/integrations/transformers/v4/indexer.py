@@ -34,7 +34,7 @@ def forward(
         return forwards.original(indexer, *inputs, cache=cache, **options)
     kept, shared = filling.kept.indexer, filling.shared
     rope = Rope.of(*indexer.rotary_emb(hidden_states, position_ids, layer_type="compress"))
-    compressor.compress(indexer, kept, shared, hidden_states)
+    compressor.compress(indexer, kept, shared, *compressor.project(indexer, hidden_states))
     indices = select(indexer, kept, shared, shared.whole, hidden_states, q_residual, rope, True)
     most = -(-(shared.span.first + shared.span.tokens) // indexer.compress_rate)
     return shared.whole.unpack(indices, -1)[:, :, 0, :most].long()
@@ -59,7 +59,7 @@ def select(
         cos, sin = cos.expand(rows, -1, -1), sin.expand(rows, -1, -1)
 
     # The prolog serves for the queries alone: its key has no slot.
-    is_mxfp4, unused = keys.dtype == torch.uint8, indexer.kv_norm.weight.detach()
+    is_mxfp4, unused = keys.dtype == torch.uint8, indexer.kv_norm.weight
     caches = (cos.new_empty(1, 1, 1, width), None) if is_mxfp4 else (keys, scales)
     query, query_scale, weights = npu_ops.indexer_prolog(
         query,

@@ -30,8 +30,8 @@ class Rope(NamedTuple):
             a, b = last[..., ::2], last[..., 1::2]
             last.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2))
             return x
-        wide = last.float()
-        wide.view(torch.complex64).mul_(turns.conj() if back else turns)
+        wide = last if x.dtype == torch.float32 else last.float()
+        wide.view(torch.complex64).mul_(turns.conj_physical() if back else turns)
         if wide is not last:
             last.copy_(wide)
         return x
