@@ -36,17 +36,17 @@ def step(
 ) -> Tensor:
     """Run the token that finishes an entry. `product` is as for `plain_layer.step`."""
     compressor, window, rows = module.compressor, module.sliding_window, history.rows
-    indexer, turn = compressor.indexer, torch.complex(*(x[0, 0, ::2].float() for x in rope))
+    indexer, factors = compressor.indexer, torch.complex(*(x[0, 0, ::2].float() for x in rope))
     compressed = _norm(module.q_a_proj(hidden), module.q_a_norm)
     query = _norm(module.q_b_proj(compressed).view(module.num_heads, -1), module.q_b_norm)
-    rows[position % window] = _turned(_norm(module.kv_proj(hidden)[0, 0], module.kv_norm), turn)
+    rows[position % window] = _rotated(_norm(module.kv_proj(hidden)[0, 0], module.kv_norm), factors)
 
     angles = (position + 1 - compressor.compress_rate) * compressor.rotary_emb.compress_inv_freq
-    group_turn = torch.polar(torch.ones_like(angles), angles)
-    history.entries[-1] = _turned(_pooled(compressor, hidden, history.state), group_turn)
-    key = _turned(_pooled(indexer, hidden, history.index_state), group_turn)
+    group_factors = torch.polar(torch.ones_like(angles), angles)
+    history.entries[-1] = _rotated(_pooled(compressor, hidden, history.state), group_factors)
+    key = _rotated(_pooled(indexer, hidden, history.index_state), group_factors)
 
-    heads = _turned(indexer.q_b_proj(compressed).view(indexer.num_heads, -1), turn).float()
+    heads = _rotated(indexer.q_b_proj(compressed).view(indexer.num_heads, -1), factors).float()
     weights = indexer.scorer.weights_proj(hidden).flatten().float()
     keys = history.index_keys, history.index_scales
     scores = plain_layer.index_scores(heads, key, weights, *keys, product, chunk)
@@ -54,9 +54,9 @@ def step(
 
     torch.index_select(history.entries, 0, chosen, out=rows[window:])
     wide = rows.float()
-    logits = (_turned(query, turn).float() @ wide.T).mul_(module.scaling)
+    logits = (_rotated(query, factors).float() @ wide.T).mul_(module.scaling)
     shares = torch.cat([logits, module.sinks[:, None]], 1).softmax(1)[:, :-1]
-    out = _turned(shares @ wide, turn.conj()).to(hidden.dtype)
+    out = _rotated(shares @ wide, factors.conj()).to(hidden.dtype)
     grouped = module.o_a_proj(out.view(1, 1, module.config.o_groups, -1))
     projected: Tensor = module.o_b_proj(grouped.flatten(2))
     return projected
@@ -76,8 +76,8 @@ def _norm(x: Tensor, norm: Any) -> Tensor:
     return rms_norm(x.float(), x.shape[-1:], gain, norm.variance_epsilon).to(x.dtype)
 
 
-def _turned(x: Tensor, turn: Tensor) -> Tensor:
+def _rotated(x: Tensor, factors: Tensor) -> Tensor:
     """Rope, in place if `x` is float32."""
     x = x.float()
-    torch.view_as_complex(x[..., -2 * len(turn) :].unflatten(-1, (-1, 2))).mul_(turn)
+    torch.view_as_complex(x[..., -2 * len(factors) :].unflatten(-1, (-1, 2))).mul_(factors)
     return x

@@ -95,7 +95,7 @@ class _Call:
         for (part, streams), projections in zip(fused, projected, strict=True):
             compressor.compress(part, streams, shared, *projections)
         compressed_query = normalised(module.q_a_norm, low_rank)
-        new = rope.turn_(normalised(module.kv_norm, new).unsqueeze(2))
+        new = rope.rotate_(normalised(module.kv_norm, new).unsqueeze(2))
         rows = shared.whole.pack(new).view(-1, 1, module.head_dim)
         return compressed_query, window.write(kept.window, shared, rows)
 
@@ -122,7 +122,7 @@ class _Call:
         leading, query = hidden.shape[:2], module.q_b_proj(compressed_query)
         sources = self._entries(piece, hidden, compressed_query, rope)
         query = query.view(*leading, -1, module.head_dim)
-        query = rope.turn_(normalised(module.q_b_norm, query, heads_first=True))
+        query = rope.rotate_(normalised(module.q_b_norm, query, heads_first=True))
         edited = self._calls_compressor or self._calls_indexer  # so it may look ahead
         if edited or piece.has_short_windows(module.sliding_window):
             table = table.clamp(min=0)  # with indices, the op wants a page for every entry
@@ -140,7 +140,7 @@ class _Call:
             sinks=module.sinks,
             **sources,
         )
-        out = rope.turn_(piece.unpack(out), back=True)
+        out = rope.rotate_(piece.unpack(out), back=True)
         grouped = module.o_a_proj(out.view(*leading, module.config.o_groups, -1))
         projected: Tensor = module.o_b_proj(grouped.flatten(2))
         return projected

@@ -28,8 +28,8 @@ def compress(module: Any, kept: Compressed, shared: Pass, values: Tensor, logits
     if inv_freq.device != shared.device:
         inv_freq = inv_freq.to(shared.device)
     if (factor := rotary.compress_attention_scaling) != 1:  # of cos and sin, so of their channels
-        still, turned = gain.float().tensor_split([len(gain) - 2 * len(inv_freq)])
-        gain = torch.cat([still, turned * factor])
+        plain, rope = gain.float().tensor_split([len(gain) - 2 * len(inv_freq)])
+        gain = torch.cat([plain, rope * factor])
     npu_ops.compress(
         kept.rows,
         kept.state.pages,

@@ -11,7 +11,7 @@ from npu_ops.integrations.transformers import attachments
 
 
 def normalised(norm: Any, x: Tensor, heads_first: bool = False) -> Tensor:
-    """Return a contiguous tensor of our own, which rope may turn in place."""
+    """Return a contiguous tensor of our own, which rope may rotate in place."""
     if not (attachments.is_stock(norm) and type(norm).__name__.startswith("DeepseekV4")):
         out: Tensor = norm(x.transpose(1, 2)).transpose(1, 2) if heads_first else norm(x)
         return out.clone(memory_format=torch.contiguous_format)
