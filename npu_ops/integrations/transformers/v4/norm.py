@@ -21,12 +21,12 @@ def normalised(norm: Any, x: Tensor, heads_first: bool = False) -> Tensor:
         return rms_norm(wide, (width,), gain, eps).to(x.dtype)
     # On a CPU, rms_norm is twice as many ops, and several copies of the input.
     size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    size.hypot_(_scalar((width * eps) ** 0.5))
-    out = torch.addcdiv(_scalar(0), x, size, value=width**0.5)
+    out = x * _scalar(eps).addcmul(size, size, value=1 / width).rsqrt_()
     out = out if gain is None else out.mul_(gain)
     return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
 @cache
 def _scalar(value: float) -> Tensor:
+    """An op that is given a Python number first makes such a tensor."""
     return torch.tensor(value, dtype=torch.float32, device="cpu")
