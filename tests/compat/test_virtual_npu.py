@@ -10,7 +10,13 @@ FOLDER = Path(__file__).parents[1] / "virtual_npu"
 # scripts/test_ascend.sh runs the rest.
 FILES = [x for x in sorted(FOLDER.glob("test_*.py")) if "pytest.mark.ascend" not in x.read_text()]
 SLOWER = ("test_back_ends_docs.py", "test_back_ends_examples.py", "test_back_ends_models.py")
-SLOWER += ("test_hccl.py", "test_models.py", "test_triton.py")
+SLOWER += (
+    "test_back_ends_v4.py",
+    "test_back_ends_v4_model.py",
+    "test_hccl.py",
+    "test_models.py",
+    "test_triton.py",
+)
 
 
 @pytest.mark.parametrize(

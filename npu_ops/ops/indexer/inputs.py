@@ -52,15 +52,16 @@ def check_and_convert(args: Arguments) -> tuple[IndexerInputs, tuple[int, ...]]:
 
 
 def _check_scale(name: str, values: Tensor, scale: Tensor | None, format: KeyFormat) -> None:
-    width, dtypes = format.width_of(values), [format.scale_dtype] if format.scale_dtype else None
+    width = format.width_of(values)
     if format.scale_group is not None:
         if width % format.scale_group:
             expected = f"whole groups of {format.scale_group} channels, since uint8 means MXFP4"
             checks.refuse(name, expected, f"{width} channels")
-        if scale is None:
-            checks.refuse(f"{name}_scale", f"a tensor, since a uint8 {name} is MXFP4", None)
+        if (got := None if scale is None else scale.dtype) != format.scale_dtype:
+            expected = f"a tensor of {format.scale_dtype}, since a uint8 {name} is MXFP4"
+            checks.refuse(f"{name}_scale", expected, got)
     shape = *values.shape[:-1], *format.scale_axes(width)
-    checks.check_tensor(f"{name}_scale", scale, shape, dtypes or checks.FLOAT_DTYPES, values.device)
+    checks.check_tensor(f"{name}_scale", scale, shape, checks.FLOAT_DTYPES, values.device)
 
 
 def check_limits(inputs: IndexerInputs, query_name: str, key_name: str) -> None:
