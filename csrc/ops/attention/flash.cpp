@@ -32,22 +32,32 @@ std::array<float, 2> scale_and_bias(const TileRows& rows, int index) {
 
 int64_t lines_of(const TileRows& rows) { return kTileKeys * (row_bytes(rows.format) / 64 + 3); }
 
-// Lists the cache lines of the next tile, row by row.
+// Lists the cache lines of the next tile. A prefetch stalls until its page has been looked up, so
+// the ends of several rows come first, where their look-ups overlap.
 int64_t list_upcoming(const Tile& tile, Scratch<const char*>& room) {
+  constexpr int kRowsAtOnce = 8;
   const char** const first =
       room.reserve(lines_of(tile.keys) + lines_of(tile.rope) + lines_of(tile.values));
   const char** next = first;
-  const TileRows* const parts[] = {&tile.keys, &tile.rope,
-                                   tile.values_are_keys ? nullptr : &tile.values};
-  for (int i = 0; i < kTileKeys; ++i) {
-    for (const TileRows* part : parts) {
-      if (!part || !part->upcoming) continue;
-      const auto start = reinterpret_cast<uintptr_t>(part->upcoming[i]);
-      const uintptr_t end = start + row_bytes(part->format);
-      for (uintptr_t line = start & -64; line < end; line += 64)
-        *next++ = reinterpret_cast<const char*>(line);
-      if (part->upcoming_scales) *next++ = part->upcoming_scales[i];
-    }
+  const TileRows* parts[3] = {&tile.keys};
+  int count = 1;
+  if (tile.rope.upcoming) parts[count++] = &tile.rope;
+  if (!tile.values_are_keys) parts[count++] = &tile.values;
+
+  for (int start = 0; start < kTileKeys; start += kRowsAtOnce) {
+    std::for_each_n(parts, count, [&](const TileRows* part) {
+      const int64_t last_byte = row_bytes(part->format) - 1;
+      next = std::copy_n(part->upcoming + start, kRowsAtOnce, next);
+      for (int i = start; i < start + kRowsAtOnce; ++i) *next++ = part->upcoming[i] + last_byte;
+      if (part->upcoming_scales)
+        next = std::copy_n(part->upcoming_scales + start, kRowsAtOnce, next);
+    });
+    std::for_each_n(parts, count, [&](const TileRows* part) {
+      const int64_t last_byte = row_bytes(part->format) - 1;
+      for (int i = start; i < start + kRowsAtOnce; ++i) {
+        for (int64_t byte = 64; byte < last_byte; byte += 64) *next++ = part->upcoming[i] + byte;
+      }
+    });
   }
   return next - first;
 }
