@@ -45,19 +45,25 @@ def compare(op: str, sample: Sample, target: Target) -> None:
     else:
         tolerance = SAMPLES[op].tolerance or 1e-6 * (target.is_vendor and "quant" in op)
         for each, expected in zip(actual, REFERENCE.run(op, sample), strict=True):
-            _compare_tensor(each, expected, tolerance)
+            _compare_tensor(each, expected, tolerance, may_be_mxfp4=op == "compress")
 
 
-def _as_numbers(quantised: Tensor) -> Tensor:
-    if quantised.dtype == torch.uint8:  # MXFP4 has two values in a byte
-        return torch.stack([quantised % 16, quantised // 16]).int()
-    return quantised.view(torch.int8).int()
+def _as_numbers(quantised: Tensor, may_be_mxfp4: bool) -> Tensor:
+    """Number the values so that neighbours differ by 1, and the two zeros do not differ."""
+    codes, sign = quantised.view(torch.uint8).int(), 128
+    if quantised.dtype == torch.uint8 and may_be_mxfp4:  # two values in a byte
+        codes, sign = torch.stack([codes % 16, codes // 16]), 8
+    elif quantised.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
+        return quantised.int() if quantised.dtype == torch.int8 else codes
+    return codes.where(codes < sign, sign - codes)
 
 
-def _compare_tensor(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+def _compare_tensor(
+    actual: Tensor, expected: Tensor, tolerance: float, may_be_mxfp4: bool = False
+) -> None:
     if expected.itemsize == 1 and tolerance:
-        # A last bit can move a quantised value by one step, which is one byte's neighbour.
-        steps = (_as_numbers(actual) - _as_numbers(expected)).abs()
+        # A last bit can move a quantised value by one step.
+        steps = (_as_numbers(actual, may_be_mxfp4) - _as_numbers(expected, may_be_mxfp4)).abs()
         if steps.max() > 1 or steps.bool().float().mean() > 0.01:
             raise AssertionError(f"{int(steps.bool().sum())} differ, by up to {int(steps.max())}")
         return

@@ -13,6 +13,7 @@ from npu_ops import compat
 from npu_ops.backends import BACKENDS
 from npu_ops.backends.ascend.chips import CANN_VERSIONS
 from npu_ops.cli import main
+from npu_ops.compat.device.registration import register
 
 from support.reference_calls import reference_ops_on_npu
 
@@ -62,11 +63,12 @@ def test_context_parallel_over_hccl():
 
 @pytest.mark.parametrize("cann", CANN_VERSIONS)
 @pytest.mark.parametrize(
-    ("name", "least"), [("torch_npu", 11), ("reference", len(BACKENDS["reference"].kernels))]
+    ("name", "least"), [("torch_npu", 15), ("reference", len(BACKENDS["reference"].kernels))]
 )
 def test_check_passes(chip, cann, name, least, capsys):
     """PyPTO's rows are left to its own tests, since its interpreter takes minutes."""
     with compat.install(chip, device=True, cann=cann):
+        register("_C_ascend")  # for DeepSeek-V4's operators
         status = main(["check", "--backend", name])
     output = capsys.readouterr().out
     assert status == 0, output
