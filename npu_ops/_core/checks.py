@@ -177,6 +177,11 @@ def check_above(name: str, value: float, floor: float) -> None:
         refuse(name, f"a finite number above {floor}", value)
 
 
+def check_not_negative(name: str, value: float) -> None:
+    if not 0 <= as_real(name, value) < math.inf:
+        refuse(name, "a finite number of 0 or more", value)
+
+
 def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or dtype not in dtypes:
         refuse(name, "dtype " + " or ".join(map(str, dtypes)), repr(dtype))

@@ -32,12 +32,8 @@ def _limits(call: CompressCall, namespace: str) -> str | None:
     )
 
 
-def _has_no_work(call: CompressCall) -> bool:
-    return call.has_no_work or not call.state.numel()
-
-
 def _unsupported_reason(call: CompressCall) -> str | None:
-    if _has_no_work(call):
+    if call.has_no_work:
         return None
     return first_reason(
         extensions.unsupported_reason(v4.COMPRESSOR, functools.partial(_limits, call)),
@@ -47,7 +43,7 @@ def _unsupported_reason(call: CompressCall) -> str | None:
 
 @kernel("compress", supports=COMPRESS_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: CompressCall) -> None:
-    if _has_no_work(call):
+    if call.has_no_work:
         return
     namespace = extensions.namespace_for(v4.COMPRESSOR, functools.partial(_limits, call))
     queries, (ends, end) = call.batch.queries, batch.lengths(call.batch)

@@ -222,7 +222,7 @@ def _unsupported_reason(call: CompressCall) -> str | None:
 
 @kernel("compress", supports=COMPRESS_OPTIONS, unsupported_reason=_unsupported_reason)
 def run(call: CompressCall) -> None:
-    if call.has_no_work or not call.state.numel():
+    if call.has_no_work:
         return
     queries, width, device = call.batch.queries, call.cache.width, call.device
     stretches = queries.outer * ceil_div(queries.inner, call.ratio)

@@ -184,7 +184,7 @@ class _Call:
         self, part: Pass, query: Tensor, query_rope: Tensor, indices: Tensor, edited: bool
     ) -> Tensor:
         module, pages, up = self.module, self.pages, self._up
-        sinks = module.sinks.detach() if self.family.has_sinks else None
+        sinks = module.sinks if self.family.has_sinks else None
         if up is None:
             whole = torch.cat([query, query_rope], -1)
             return expanded.attend(module, part, pages, whole, indices, sinks)

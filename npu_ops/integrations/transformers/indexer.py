@@ -95,8 +95,8 @@ def _prolog(
         rope_last=family.index_rope_last,
         hadamard=scales is not None and indexer.head_dim.bit_count() == 1,
     )
-    if fused:  # an op repeats its last launch for plain tensors, but not for Parameters
-        affine = {"norm_weight": norm.weight.detach(), "norm_bias": norm.bias.detach()}
+    if fused:
+        affine = {"norm_weight": norm.weight, "norm_bias": norm.bias}
         return prolog(query, weights=weights, slots=slots, eps=norm.eps, **affine)
 
     # A query takes every step of a key but the norm, so the normalised key goes through as one.

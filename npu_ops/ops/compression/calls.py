@@ -43,7 +43,8 @@ class CompressCall(NamedTuple):
 
     @property
     def has_no_work(self) -> bool:
-        return 0 in (self.values.numel(), self.batch.requests, self.state_pages.capacity)
+        sizes = self.values.numel(), self.state.numel(), self.state_pages.capacity
+        return 0 in (*sizes, self.batch.requests)
 
     def first_needed(self, tokens: Tensor) -> Tensor:
         """Return the first token of the entry that is unfinished after this many."""

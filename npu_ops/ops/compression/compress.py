@@ -1,6 +1,5 @@
 """The compressor: pooling, norm, rope and the write to the cache, for prefill and for decode."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -39,8 +38,7 @@ def _check_parameters(args: Arguments, width: int) -> tuple[int, int]:
     checks.check_size("inv_freq", args.inv_freq.shape[0], 0, width // 2, "pairs of channels")
     if args.hadamard and int(width).bit_count() != 1:
         checks.refuse("cache", "a power of two of channels, for hadamard", width)
-    if not 0 <= args.eps < math.inf:
-        checks.refuse("eps", "a finite number of 0 or more", args.eps)
+    checks.check_not_negative("eps", args.eps)
     return ratio, channels
 
 

@@ -43,8 +43,7 @@ def _prepare(args: Arguments, outputs: Outputs) -> PrologCall:
     checks.check_tensor("slots", slots, tuple(leading), checks.INDEX_DTYPES, device)
     if args.hadamard and int(width).bit_count() != 1:
         checks.refuse("query", "a power of two of channels a head, for hadamard", width)
-    if not 0 <= args.eps < math.inf:
-        checks.refuse("eps", "a finite number of 0 or more", args.eps)
+    checks.check_not_negative("eps", args.eps)
     scale_cache = _check_caches(args.key_cache, args.key_scale_cache, width, device)
     _check_outputs(written[2:], query, args.key_cache.dtype)
 

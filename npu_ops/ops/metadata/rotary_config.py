@@ -65,8 +65,8 @@ class RotaryConfig:
             positions = checks.as_size(_ORIGINAL, self.original_max_position_embeddings, 1)
         for name in ("mscale", "mscale_all_dim", "attention_factor"):
             value = getattr(self, name)
-            if value is not None and not 0 <= checks.as_real(name, value) < math.inf:
-                checks.refuse(name, "a finite number of 0 or more", value)
+            if value is not None:
+                checks.check_not_negative(name, value)
 
         slow, fast = _turn_names(scaling)
         rule = RotaryRule(

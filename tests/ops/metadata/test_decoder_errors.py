@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 
@@ -8,22 +6,19 @@ from npu_ops import (
     BlockSparse,
     DecoderInfo,
     MaskConfig,
-    ParametersInvalid,
     RotaryConfig,
     build_attention_mask,
     build_decoder_info,
     rotary_inv_freq,
 )
 
+from support.errors import refused
+
 pytestmark = pytest.mark.usefixtures("cpu_backend_on_best_isa")
 
 BIG = 2**30
 ONE = torch.ones(1)
 INTS = torch.zeros(8, dtype=torch.int32)
-
-
-def refused(message):
-    return pytest.raises(ParametersInvalid, match=".*".join(map(re.escape, message.split("..."))))
 
 
 @pytest.mark.parametrize("op", [build_decoder_info, build_attention_mask])

@@ -53,7 +53,7 @@ def _write_entries(call: CompressCall, new: Tensor, request: Tensor, end: Tensor
 
 @kernel("compress", supports=COMPRESS_OPTIONS)
 def compress(call: CompressCall) -> None:
-    if call.has_no_work or not call.state.numel():
+    if call.has_no_work:
         return
     request, _, end = (each.flatten() for each in call.batch.rows(call.device))
     position = (end - 1).clamp(min=0)

@@ -12,7 +12,7 @@ from npu_ops.backends.torch_npu import batch, caches, heads, vendor
 from npu_ops.formats import packed
 from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
 
-_OFFSETS = packed.MLA_OFFSETS["ascend_mla"]
+_FORMAT = packed.FORMATS["ascend_mla"]
 _LATENT, _ROPE = 512, 64
 _GATHERED_AT_ONCE = 1 << 17  # keys
 
@@ -98,7 +98,8 @@ def _packed_rows(call: SparseCall) -> Tensor | None:
     key, rope, scales = call.key, call.key_rope, call.key_scale
     if rope is None or scales is None or call.sinks is not None or call.lse is not None:
         return None
-    parts = (key, 0), (rope, _OFFSETS.rope), (scales, _OFFSETS.scales)
+    assert _FORMAT.rope is not None
+    parts = (key, 0), (rope, _FORMAT.rope.start), (scales, _FORMAT.scales.start)
     if not (
         key.dtype in vendor.chip().attended_codes
         and (scales.dtype, scales.shape[3]) == (torch.float32, 4)
@@ -107,7 +108,7 @@ def _packed_rows(call: SparseCall) -> Tensor | None:
         and vendor.missing_reason(QUANTISED_ATTENTION) is None
     ):
         return None
-    rows = key.as_strided((*key.shape[:3], packed.ROW_BYTES), key.stride())
+    rows = key.as_strided((*key.shape[:3], _FORMAT.row_bytes), key.stride())
     return caches.in_place(rows, call.batch.keys, QUANTISED_ATTENTION)
 
 

@@ -166,8 +166,7 @@ def _each_group(
 )
 def vllm_dequant_swiglu_quant(swiglu_mode: int, **given: Any) -> tuple[Tensor, Tensor]:
     one_of("swiglu_mode", swiglu_mode, (0, 1))
-    if not 0 <= given["clamp_limit"] < torch.inf:
-        checks.refuse("clamp_limit", "a finite number of 0 or more", given["clamp_limit"])
+    checks.check_not_negative("clamp_limit", given["clamp_limit"])
     if swiglu_mode and given["x"].dtype != torch.int32 and given["group_index"] is None:
         not_emulated("swiglu_mode=1 on floats without a group_index")
     return npu_dequant_swiglu_quant(swiglu_mode=swiglu_mode and _CLAMPED_HALVES, **given)
