@@ -1,14 +1,15 @@
 """One long request over several ranks: each keeps every Nth page, and all get the same result.
 
-    torchrun --standalone --nproc-per-node 2 examples/context_parallel.py
+    python examples/context_parallel.py    # two ranks
+    torchrun --standalone --nproc-per-node 4 examples/context_parallel.py
 
 The data is random. The ranks are CPU processes on gloo; with --device, each takes one card.
 """
 
 import argparse
 import os
-import subprocess
-import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,23 +71,10 @@ def check(
 
 
 @torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--context", type=int, default=32766, help="tokens in the prompt")
-    parser.add_argument("--steps", type=int, default=4, help="tokens to decode")
-    parser.add_argument("--device", choices=["cpu", *targets.accelerators()], default="cpu")
-    options = parser.parse_args()
-    if options.context < 0 or options.steps < 1:
-        got = f"{options.context} and {options.steps}"
-        parser.error(f"expected --context of 0 or more and --steps of 1 or more, got {got}")
-    if "RANK" not in os.environ:  # not under torchrun
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        local = ["--standalone", "--local-addr=127.0.0.1"]
-        sys.exit(subprocess.run([*torchrun, *local, __file__, *sys.argv[1:]]).returncode)
-
+def decode(local_rank: int, options: argparse.Namespace, group: dict[str, Any]) -> None:
     if (device := options.device) != "cpu":
-        torch.get_device_module(device).set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(COLLECTIVES[device])
+        torch.get_device_module(device).set_device(local_rank)
+    dist.init_process_group(COLLECTIVES[device], **group)
     torch.manual_seed(0)  # every rank computes the same rows and queries, as copies of a model do
     # Rank 0 also keeps the whole context, only to check the result.
     own, whole = (npu_ops.PagedCache(STREAMS, page_size=PAGE_SIZE, device=device) for _ in range(2))
@@ -107,6 +95,29 @@ def main() -> None:
             check(whole, asked, indices, out)
             print(f"{length} tokens, {own.length()} on rank 0: the result of a single device")
     dist.destroy_process_group()
+
+
+def decode_as_one_of_two(rank: int, options: argparse.Namespace, store: str) -> None:
+    decode(rank, options, {"init_method": store, "rank": rank, "world_size": 2})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context", type=int, default=32766, help="tokens in the prompt")
+    parser.add_argument("--steps", type=int, default=4, help="tokens to decode")
+    parser.add_argument("--device", choices=["cpu", *targets.accelerators()], default="cpu")
+    options = parser.parse_args()
+    if options.context < 0 or options.steps < 1:
+        got = f"{options.context} and {options.steps}"
+        parser.error(f"expected --context of 0 or more and --steps of 1 or more, got {got}")
+    if "LOCAL_RANK" in os.environ:  # under torchrun
+        decode(int(os.environ["LOCAL_RANK"]), options, {})
+        return
+    # The two ranks meet in a file and talk over loopback, so nothing is open to the network.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store").as_uri()
+        torch.multiprocessing.spawn(decode_as_one_of_two, (options, store), nprocs=2)  # type: ignore[attr-defined, no-untyped-call]
 
 
 if __name__ == "__main__":

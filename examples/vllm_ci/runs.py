@@ -33,6 +33,7 @@ _OPTIONS = {
 _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "RES_OPTIONS": "attempts:0",  # or torch's store asks the DNS server for its own name
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # vllm-ascend 0.23's graphs do not fit torch 2.13's cache
@@ -78,7 +79,7 @@ class Result(NamedTuple):
     log: str
     seconds: float
     peak_bytes: int  # of all its processes together
-    peers: set[str]  # the addresses that they were seen connected to
+    addresses: set[str]  # that they were seen listening on, or connected to
 
 
 def run(mode: Mode, model: Path, folder: Path) -> Result:
@@ -100,22 +101,24 @@ def run(mode: Mode, model: Path, folder: Path) -> Result:
             start_new_session=True,
         )
     try:
-        peak, peers = _watch(process, start + _PATIENCE)
+        peak, addresses = _watch(process, start + _PATIENCE)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # its workers too
     text = log.read_text(errors="replace")
     if (status := process.wait()) != 0:
         raise RuntimeError(f"{text}\nvLLM ended with status {status}; its log is above")
-    return Result(torch.load(answers), text, time.monotonic() - start, peak, peers)
+    return Result(torch.load(answers), text, time.monotonic() - start, peak, addresses)
 
 
 def _watch(process: Any, deadline: float) -> tuple[int, set[str]]:
-    peak, peers = 0, set[str]()
+    peak, addresses = 0, set[str]()
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(psutil.Error):  # one of them has just ended
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(each.memory_full_info().pss for each in family))
-            peers |= {x.raddr.ip for each in family for x in each.net_connections() if x.raddr}
+            sockets = [x for each in family for x in each.net_connections()]
+            addresses |= {x.raddr.ip for x in sockets if x.raddr}
+            addresses |= {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN}
         time.sleep(1)  # reading the memory maps is not cheap
-    return peak, peers
+    return peak, addresses

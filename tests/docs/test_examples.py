@@ -1,4 +1,3 @@
-import os
 import re
 import runpy
 import subprocess
@@ -157,11 +156,9 @@ def test_run_script_lists_the_examples_when_given_another_name():
     assert done.stderr == f"No example is named '$(nope)'. Choose from: {names}\n"
 
 
-def test_context_parallel_runs_under_torchrun():
+def test_context_parallel_starts_its_own_ranks():
     command = [sys.executable, ROOT / "examples/context_parallel.py", "--context", "2302"]
-    done = subprocess.run(
-        command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True
-    )
+    done = subprocess.run(command, capture_output=True, text=True)
     assert "2306 tokens, 1154 on rank 0: the result of a single device" in done.stdout, done.stderr
 
 

@@ -1,9 +1,7 @@
 """The scripts in examples/ with --device npu, and `check`, as a user with a card runs them."""
 
-import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from npu_ops.backends.ascend.chips import CANN_VERSIONS
 from npu_ops.cli import main
 from npu_ops.compat.device.registration import register
 
+from support import torchrun
 from support.reference_calls import reference_ops_on_npu
 
 pytestmark = pytest.mark.full
@@ -53,10 +52,7 @@ def test_attention_layer_replays_its_step_across_a_page_boundary(run):
 
 def test_context_parallel_over_hccl():
     script = [EXAMPLES / "context_parallel.py", "--device=npu", "--context=2303", "--steps=2"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [sys.executable, *script], env=environment, capture_output=True, text=True
-    )
+    done = torchrun.on_two_ranks(*script)
     assert "2305 tokens, 1153 on rank 0: the result of a single device" in done.stdout, done.stderr
     assert "slow reference" not in done.stderr
 

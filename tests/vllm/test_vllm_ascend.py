@@ -36,9 +36,9 @@ def errors_of(tmp_path_factory):
         assert [len(tokens) for tokens, _ in result.answers] == [runs.STEPS] * len(runs.PROMPTS)
         assert "Chunked prefill is enabled with max_num_batched_tokens=1024" in result.log
         assert 0 < gibibytes < 4
-        assert result.peers
-        for peer in result.peers:
-            assert ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback
+        assert result.addresses
+        for address in result.addresses:
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
         return {len(prompt): error for prompt, error in zip(runs.PROMPTS, errors, strict=True)}
 
     return errors_of

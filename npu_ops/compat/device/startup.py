@@ -22,6 +22,7 @@ from npu_ops.compat.device import (
     recurrent,
     registration,
     storage_format,
+    store,
     torch_private,
     tracing,
     triton,
@@ -45,7 +46,7 @@ def prepare() -> None:
 
 def start() -> None:
     native.load(build.library())
-    for part in (launches, autocast, hccl, host_kernels, inductor, recurrent, wide_products):
+    for part in (launches, autocast, hccl, host_kernels, inductor, recurrent, store, wide_products):
         part.register()
     operators = {name: getattr(torch.ops.npu, name) for name in storage_format.register()}
     vars(torch_npu).update(operators | registration.register("npu"))
