@@ -1,7 +1,6 @@
 #include "ops/indexer/row_scorer.h"
 
 #include "core/parallel.h"
-#include "isa/registry.h"
 
 namespace npu_ops {
 namespace {
@@ -16,22 +15,16 @@ constexpr double kLeastSharedWork = 3e6;
 
 RowScorer::RowScorer(const Kernels& kernels, const IndexerCall& call, const Batch& batch,
                      int threads)
-    : kernels_(kernels),
-      scorer_(scorer_for(kernels, call.format == FormatId::kMxfp4 ? FormatId::kInt8 : call.format,
-                         call.key.shape[3])),
-      call_(call),
-      batch_(batch),
-      shape_{call.query.shape[2], call.query.shape[3], call.ascend_rounding},
-      query_bytes_(scorer_.packed_query_bytes(shape_)),
-      workers_(threads) {}
+    : kernels_(kernels), call_(call), batch_(batch), workers_(threads) {}
 
 void RowScorer::score(int64_t first, const std::vector<float*>& destinations) {
   const std::vector<Task> groups = group_rows(first, first + destinations.size());
+  const int64_t query_items = call_.query.shape[2] * call_.query.shape[3];
   int64_t keys = 0;
   double work = 0;
   for (const Task& group : groups) {
     keys += group.end - group.start;
-    work += 1.0 * group.rows * (group.end - group.start) * shape_.heads * shape_.width;
+    work += 1.0 * group.rows * (group.end - group.start) * query_items;
   }
   const int threads = work < kLeastSharedWork ? 1 : workers_.size();
   const int64_t even_share = threads == 1 ? kLongestSpan : keys / (threads * kTasksPerThread);
@@ -70,76 +63,12 @@ std::vector<RowScorer::Task> RowScorer::group_rows(int64_t first, int64_t last) 
   return groups;
 }
 
-const char* RowScorer::pack_queries(const Task& task, Worker& worker) const {
-  char* const packed = worker.queries.reserve(task.rows * query_bytes_);
-  if (worker.packed_first_row == task.first_row) return packed;
-  worker.packed_first_row = task.first_row;
-
-  float* const weights = worker.head_factors.reserve(2 * shape_.heads);
-  float* const scales = weights + shape_.heads;
-  const Tensor& query = call_.query;
-  for (int i = 0; i < task.rows; ++i) {
-    const int64_t outer = (task.first_row + i) / query.shape[1];
-    const int64_t inner = (task.first_row + i) % query.shape[1];
-    const auto read = [&](const Tensor& factors, float* out) {
-      if (factors.given()) {
-        kernels_.widen(factors.at(outer, inner), factors.stride[2], factors.dtype, shape_.heads,
-                       out);
-      } else {
-        std::fill_n(out, shape_.heads, 1.0f);
-      }
-    };
-    read(call_.weights, weights);
-    read(call_.query_scale, scales);
-    const QueryRow row{query.at(outer, inner), query.stride[2], query.stride[3], weights, scales};
-    scorer_.pack_query(shape_, row, packed + i * query_bytes_);
-  }
-  return packed;
-}
-
-KeySpan RowScorer::look_up_keys(const Task& task, Worker& worker) const {
-  const Tensor &key = call_.key, &scale = call_.key_scale;
-  const int64_t request = batch_.rows()[task.first_row].request;
-  const int64_t count = task.end - task.start;
-  const char** const keys = worker.keys.reserve(count + kTileMultiple);
-  float* const scales = worker.key_scales.reserve(count + kTileMultiple);
-
-  // The scales are asked for on this first walk, so that their cache misses overlap.
-  const char** next_key = keys;
-  batch_.for_each_run(request, task.start, task.end,
-                      [&](int64_t outer, int64_t inner, int64_t run) {
-                        const char* const first = key.at(outer, inner);
-                        const int64_t stride = key.stride[1];
-                        for (int64_t i = 0; i < run; ++i) next_key[i] = first + i * stride;
-                        next_key += run;
-                        for (int64_t i = 0; scale.given() && i < run; i += 32) {
-                          __builtin_prefetch(scale.at(outer, inner + i));
-                        }
-                      });
-  std::fill_n(next_key, kTileMultiple, next_key[-1]);
-
-  float* next_scale = scales;
-  if (scale.given()) {
-    batch_.for_each_run(
-        request, task.start, task.end, [&](int64_t outer, int64_t inner, int64_t run) {
-          kernels_.widen(scale.at(outer, inner), scale.stride[1], scale.dtype, run, next_scale);
-          next_scale += run;
-        });
-  }
-  std::fill(next_scale, scales + count + kTileMultiple, 1.0f);
-  return {keys, scales, count, key.stride[3]};
-}
-
 void RowScorer::run(const Task& task, float* const* destinations, Worker& worker) const {
-  if (call_.format == FormatId::kMxfp4) {
-    if (!worker.mxfp4) worker.mxfp4 = std::make_unique<Mxfp4Scorer>(kernels_, call_, batch_);
-    return worker.mxfp4->run(task, destinations);
-  }
-  RowInSpan rows[kGroupRows];
-  const int seeing =
-      task.list_rows(batch_, pack_queries(task, worker), query_bytes_, destinations, rows);
-  scorer_.score(shape_, look_up_keys(task, worker), rows, seeing,
-                worker.tile.reserve(scorer_.tile_bytes(shape_)));
+  const auto run_on = [&](auto& scorer) {
+    if (!scorer) scorer.emplace(kernels_, call_, batch_);
+    scorer->run(task, destinations);
+  };
+  call_.format == FormatId::kMxfp4 ? run_on(worker.mxfp4) : run_on(worker.plain);
 }
 
 }  // namespace npu_ops
