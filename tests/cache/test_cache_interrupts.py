@@ -11,7 +11,7 @@ import torch
 
 import npu_ops
 from npu_ops import KVCache, PrefixStore
-from npu_ops.cache import pool as pool_module
+from npu_ops.cache import pool_base
 from npu_ops.integrations.transformers import CompressedCache, LatentCache, ModelCache, patch
 
 from support.models import PROMPTS, decoder, stock_model
@@ -86,7 +86,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("budget", [None, 1536, 0], ids=["in memory", "spilling", "spilled"])
 def test_a_pool(tmp_path, monkeypatch, change, budget):
-    monkeypatch.setattr(pool_module, "_MOVE_BYTES", 64)
+    monkeypatch.setattr(pool_base, "_MOVE_BYTES", 64)
     room = {"page_size": 4, "memory_budget": budget, "spill_dir": tmp_path}
     cache, store = KVCache(1, 4, dtype=torch.float32, **room), PrefixStore(tmp_path, "")
     cache.append(ROWS[:10], ROWS[10:20])

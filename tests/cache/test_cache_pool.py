@@ -12,7 +12,7 @@ from npu_ops import (
     lightning_indexer,
     npu_dynamic_quant,
 )
-from npu_ops.cache import pool as pool_module
+from npu_ops.cache import pool_base
 from npu_ops.formats.keys import MODES
 
 STREAMS = {"id": ((), torch.int64), "row": ((2, 3), torch.float8_e4m3fn)}
@@ -48,7 +48,7 @@ def random_ranges(rng, removed):
 @pytest.mark.parametrize("room", ["memory", "budget", "spill"])
 @pytest.mark.parametrize("seed", range(8))
 def test_every_operation_against_plain_lists(tmp_path, monkeypatch, room, seed):
-    monkeypatch.setattr(pool_module, "_MOVE_BYTES", 50)
+    monkeypatch.setattr(pool_base, "_MOVE_BYTES", 50)
     rng, lists, next_id, refusals = random.Random(seed), {}, 0, 0
     options = {"memory_budget": None if room == "memory" else 48 * 14}
     options["spill_dir"] = tmp_path / "spill" if room == "spill" else None
