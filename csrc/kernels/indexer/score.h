@@ -64,9 +64,9 @@ __attribute__((noinline)) void sum_heads(const IndexerShape& shape, const Tile& 
                                          const void* packed_query, Prefetcher& prefetcher,
                                          F32* __restrict totals) {
   constexpr int kVectors = Tile::kVectors;
-  // The sum's long dependency chains would stall the products if the two were mixed. So a block of
-  // heads, small enough to stay in L1, is multiplied first and summed after.
-  constexpr int kBlockHeads = 16;
+  // With 32 registers, a group's dots are summed where they are. With fewer, the sum's dependency
+  // chains would stall the products, so a block of heads is multiplied first and summed after.
+  constexpr int kBlockHeads = kRegisters < 32 ? 16 : kHeadGroup;
   typename Tile::Dot::Sum dots[kBlockHeads][kVectors];
   float weights[kBlockHeads];
 
