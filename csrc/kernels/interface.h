@@ -167,6 +167,9 @@ struct Kernels {
   void (*add_to_pool)(const Pool&, const PoolTokens&);
   // Leaves the weighted means in `sums`, after an RMS norm with this padded weight.
   void (*normalise_pool)(const Pool&, const float* weight, float eps);
+  // Of each position * frequency, rounded to fp32. The count is in whole blocks.
+  void (*sines_and_cosines)(float position, const float* frequencies, int64_t count, float* sines,
+                            float* cosines);
 };
 
 // The kernels that an instruction set replaces in the one before it. The rest are left empty.

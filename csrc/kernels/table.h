@@ -9,6 +9,7 @@
 #include "kernels/common/transpose.h"
 #include "kernels/common/widen.h"
 #include "kernels/compression/pool.h"
+#include "kernels/compression/sines.h"
 #include "kernels/indexer/rope.h"
 #include "kernels/indexer/scorer.h"
 #include "kernels/indexer/select.h"
@@ -36,7 +37,8 @@ constexpr Kernels make_kernels(const Scorer& int8) {
       rotate_index_rows,
       {encode_mxfp4, mxfp4_to_int8, mxfp4_to_float},
       add_to_pool,
-      normalise_pool};
+      normalise_pool,
+      sines_and_cosines};
   const auto scorer = [&](FormatId id) -> Scorer& { return kernels.scorers[static_cast<int>(id)]; };
   scorer(FormatId::kInt8) = int8;
   scorer(FormatId::kFloat8) = make_scorer<KeyTile<Float8Format>>();

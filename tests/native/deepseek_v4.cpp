@@ -56,6 +56,25 @@ double mxfp4_value(const Owned& values, const Owned& scales, int64_t row, int64_
 
 }  // namespace
 
+void check_sines(const Kernels& kernels, uint32_t seed) {
+  Random random(seed);
+  const int64_t count = npu_ops::padded_width(random.between(1, 70));
+  const float position = random.between(0, int64_t{1} << random.pick({3, 17, 26, 31}));
+  std::vector<float> frequencies(count), sines(count), cosines(count);
+  for (float& frequency : frequencies) frequency = random.between(-100000, 100000) / 1e5f;
+  if (random.one_in(4)) frequencies[random.between(0, count - 1)] = random.pick({1e20f, NAN});
+  kernels.sines_and_cosines(position, frequencies.data(), count, sines.data(), cosines.data());
+
+  const auto agree = [](double found, double wanted) {
+    return std::isnan(wanted) ? std::isnan(found) : std::abs(found - wanted) < 1.5e-7;
+  };
+  for (int64_t i = 0; i < count; ++i) {
+    const double angle = position * frequencies[i];
+    require(agree(sines[i], std::sin(angle)), "a wrong sine");
+    require(agree(cosines[i], std::cos(angle)), "a wrong cosine");
+  }
+}
+
 void check_compress(const Kernels& kernels, uint32_t seed) {
   Random random(seed);
   const int64_t width = random.pick({1, 19, 32, 96}), series = random.between(1, 2);

@@ -24,6 +24,7 @@ int main(int argc, char** argv) {
         check_quantise(*isa.kernels, *sets.back().kernels, seed);
         check_topk(*isa.kernels, seed);
         check_decoder_info(seed);
+        check_sines(*isa.kernels, seed);
         check_writers(*isa.kernels, *sets.back().kernels, seed);
         if (seed < kSeeds / 2) check_sparse_attention(*isa.kernels, seed);
         if (seed < kSeeds / 3) {

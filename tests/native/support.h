@@ -23,6 +23,7 @@ void check_every_half(const Kernels& kernels, const Kernels& portable);
 void check_cache(const Kernels& kernels, const Kernels& portable, uint32_t seed);
 void check_sparse_attention(const Kernels& kernels, uint32_t seed);
 void check_writers(const Kernels& kernels, const Kernels& portable, uint32_t seed);
+void check_sines(const Kernels& kernels, uint32_t seed);
 void check_compress(const Kernels& kernels, uint32_t seed);
 void check_compressed_attention(const Kernels& kernels, uint32_t seed);
 void check_mxfp4_indexer(const Kernels& kernels, uint32_t seed);

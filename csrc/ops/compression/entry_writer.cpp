@@ -1,7 +1,6 @@
 #include "ops/compression/entry_writer.h"
 
 #include <cfloat>
-#include <cmath>
 
 namespace npu_ops {
 namespace {
@@ -24,8 +23,8 @@ EntryWriter::EntryWriter(const Kernels& kernels, const CompressCall& call)
       width_(call.width()),
       padded_(padded_width(width_)),
       writer_(kernels, call.cache, call.power_of_two),
-      inv_freq_(call.inv_freq.shape[0]),
-      cos_(2 * inv_freq_.size()),
+      frequencies_(padded_width(2 * call.inv_freq.shape[0])),
+      cos_(frequencies_.size()),
       sin_(cos_.size()) {
   float* const room = room_.reserve(5 * padded_);
   std::fill_n(room, 5 * padded_, 0.0f);
@@ -34,8 +33,13 @@ EntryWriter::EntryWriter(const Kernels& kernels, const CompressCall& call)
   zeros_ = room + 4 * padded_;
   const Tensor &weight = call.norm_weight, &inv_freq = call.inv_freq;
   kernels.widen(weight.data, weight.stride[0], weight.dtype, width_, weight_);
-  kernels.widen(inv_freq.data, inv_freq.stride[0], inv_freq.dtype, inv_freq_.size(),
-                inv_freq_.data());
+  const int64_t pairs = inv_freq.shape[0];
+  kernels.widen(inv_freq.data, inv_freq.stride[0], inv_freq.dtype, pairs, frequencies_.data());
+  // A pair's first channel takes minus the sine, which is the sine of minus the angle.
+  for (int64_t pair = pairs - 1; pair >= 0; --pair) {
+    frequencies_[2 * pair + 1] = frequencies_[pair];
+    frequencies_[2 * pair] = -frequencies_[pair];
+  }
 }
 
 void EntryWriter::write(const NewTokens& tokens, int64_t entry) {
@@ -103,12 +107,9 @@ const char* EntryWriter::as_dtype(DType dtype, const Channels& row, int64_t spar
 }
 
 Rope EntryWriter::rope_at(int64_t position) {
-  const int64_t pairs = inv_freq_.size();
-  for (int64_t pair = 0; pair < pairs; ++pair) {
-    const float angle = position * inv_freq_[pair];
-    cos_[2 * pair] = cos_[2 * pair + 1] = std::cos(angle);
-    sin_[2 * pair] = -(sin_[2 * pair + 1] = std::sin(angle));
-  }
+  kernels_.sines_and_cosines(position, frequencies_.data(), frequencies_.size(), sin_.data(),
+                             cos_.data());
+  const int64_t pairs = call_.inv_freq.shape[0];
   return {cos_.data(), sin_.data(), width_ - 2 * pairs, pairs, true};
 }
 

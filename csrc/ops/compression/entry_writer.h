@@ -35,7 +35,7 @@ class EntryWriter {
   Scratch<float> room_, spare_room_;
   Pool pool_;
   float *weight_, *zeros_;
-  std::vector<float> inv_freq_, cos_, sin_;
+  std::vector<float> frequencies_, cos_, sin_;  // for each rope channel
 };
 
 }  // namespace npu_ops
