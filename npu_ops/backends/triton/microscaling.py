@@ -22,22 +22,22 @@ from npu_ops.backends.triton.views import Value, View, at, small_view
 from npu_ops.formats import mxfp4
 
 _LARGEST = tl.constexpr(mxfp4.LARGEST)
-_WORDS_A_GROUP = tl.constexpr(mxfp4.GROUP // 8)
+WORDS_A_GROUP = tl.constexpr(mxfp4.GROUP // 8)
 
 
-def _as_words(rows: Tensor) -> Tensor | None:
-    """View bytes as int32, each row up to the end of its last word, if they start on words."""
+def as_words(rows: Tensor, word: torch.dtype = torch.int32) -> Tensor | None:
+    """View bytes as integers, each row up to the end of its last word, if they start on words."""
     *sizes, width = rows.shape
     strides = [stride * (size > 1) for size, stride in zip(sizes, rows.stride(), strict=False)]
     edges = rows.data_ptr(), rows.storage_offset(), rows.untyped_storage().nbytes(), *strides
-    if rows.stride(-1) != 1 or any(x % 4 for x in edges):
+    if rows.stride(-1) != 1 or any(x % word.itemsize for x in edges):
         return None
-    return rows.as_strided((*sizes, width + -width % 4), (*strides, 1)).view(torch.int32)
+    return rows.as_strided((*sizes, width + -width % word.itemsize), (*strides, 1)).view(word)
 
 
 def in_words(codes: Tensor) -> Tensor:
     """Return MXFP4 rows as int32. They are copied only if they do not start on whole words."""
-    if (words := _as_words(codes)) is not None:
+    if (words := as_words(codes)) is not None:
         return words
     return codes.clone(memory_format=torch.contiguous_format).view(torch.int32)
 
@@ -49,7 +49,7 @@ def scales_to_load(scales: Tensor | None, as_bytes: bool = False) -> View | None
     """
     if scales is None or scales.dtype != torch.float8_e8m0fnu:
         return small_view(scales)
-    words = _as_words(rows := scales.view(torch.uint8))
+    words = as_words(rows := scales.view(torch.uint8))
     return small_view(rows if words is None or as_bytes else words)
 
 
@@ -71,12 +71,17 @@ def load_scale(
     stored: tl.constexpr = scales.base.dtype.element_ty
     if stored == tl.int32:
         word = tl.load(at(scales, outer, inner, head, 0 if AT_MOST_FOUR else group // 4), mask, 0)
-        scale = _from_e8m0(word >> group % 4 * 8 & 0xFF)
+        scale = scale_in_word(word, group % 4)
     elif stored == tl.uint8:
         scale = _from_e8m0(tl.load(at(scales, outer, inner, head, group), mask, 0).to(tl.int32))
     else:
         scale = load_float(at(scales, outer, inner, head, group), mask)
     return scale
+
+
+@triton.jit
+def scale_in_word(word: Value, byte: Value) -> Value:
+    return _from_e8m0(word >> byte * 8 & 0xFF)
 
 
 @triton.jit
@@ -103,14 +108,30 @@ def _bfloat16_product(a: Value, b: Value) -> Value:
 
 
 @triton.jit
-def _two_codes(words: Value, FIRST: tl.constexpr) -> Value:
-    """Return 2 ** -126 times the values of the nibbles FIRST and FIRST + 4, on a new axis.
+def _two_values(words: Value, scales: Value, FIRST: tl.constexpr) -> Value:
+    """Return the values of the nibbles FIRST and FIRST + 4, on a new axis.
 
-    One multiplication moves the signs and the sizes of both to their places in a bfloat16.
+    One multiplication moves the signs and the sizes of both to their places in a bfloat16, which is
+    then 2 ** -126 times the code.
     """
     spread: tl.constexpr = (1 << 12 | 1 << 6) >> FIRST % 2 * 4
     bits = (words >> FIRST // 2 * 8 & 0x000F000F << FIRST % 2 * 4) * spread & ~0x7E3F7E3F
-    return tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    tiny = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    codes = _bfloat16_product(tiny, narrowed(tl.cast(2.0**126, tl.float32), tl.bfloat16))
+    return _bfloat16_product(codes, tl.join(scales, scales))
+
+
+@triton.jit
+def widened_mxfp4(words: Value, scales: Value) -> Value:
+    """From int32 [n, m], with a float32 scale for each, to exact bfloat16 [n, 8 * m].
+
+    Each 8 channels come in the order 0, 4, 1, 5, 2, 6, 3, 7, which no dot product of two rows sees.
+    """
+    scales = narrowed(scales, tl.bfloat16)
+    even = tl.join(_two_values(words, scales, 0), _two_values(words, scales, 2))
+    odd = tl.join(_two_values(words, scales, 1), _two_values(words, scales, 3))
+    values = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))
+    return tl.reshape(values, [words.shape[0], 8 * words.shape[1]])
 
 
 @triton.jit
@@ -121,24 +142,13 @@ def load_mxfp4(
     inner: Value,
     head: Value,
     mask: Value,
+    places: Value,
     WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
 ) -> Value:
-    """Take indices and a mask that broadcast to [n, 1], and return exact bfloat16 [n, LANES].
-
-    Each 8 channels come in the order 0, 4, 1, 5, 2, 6, 3, 7, which no dot product of two rows sees.
-    """
-    places = tl.arange(0, LANES // 8)[None, :]
+    """Take indices and a mask that broadcast to [n, 1], and an arange of words as [1, m]."""
     words = tl.load(at(codes, outer, inner, head, places), mask & (places < WIDTH // 8), 0)
-    groups = tl.minimum(places, WIDTH // 8 - 1) // _WORDS_A_GROUP
-    scale = load_scale(scales, outer, inner, head, groups, mask, WIDTH <= 128)
-    even = tl.join(_two_codes(words, 0), _two_codes(words, 2))
-    odd = tl.join(_two_codes(words, 1), _two_codes(words, 3))
-    tiny = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))
-    tiny = tl.reshape(tiny, [words.shape[0], words.shape[1], 8])
-    values = _bfloat16_product(tiny, narrowed(tl.full([1], 2.0**126, tl.float32), tl.bfloat16))
-    values = _bfloat16_product(values, narrowed(scale, tl.bfloat16)[:, :, None])
-    return tl.reshape(values, [words.shape[0], LANES])
+    groups = tl.minimum(places, WIDTH // 8 - 1) // WORDS_A_GROUP
+    return widened_mxfp4(words, load_scale(scales, outer, inner, head, groups, mask, WIDTH <= 128))
 
 
 @triton.jit

@@ -7,10 +7,18 @@ import torch
 
 import npu_ops
 from npu_ops import PackedViews, dispatch, testing
-from npu_ops._core.samples import copy_to
 from npu_ops.ops.kv_cache.write_packed import empty_packed_cache
 
 from support import triton_fixture
+from support.inputs.device_v4 import (
+    DEVICE,
+    REFERENCE,
+    attention_inputs,
+    filled,
+    on_device,
+    random_cache,
+    shuffled,
+)
 from support.triton_fixture import HAS_GPU
 
 pytestmark = [
@@ -18,8 +26,7 @@ pytestmark = [
     pytest.mark.parametrize("backend", ["triton"], indirect=True),
 ]
 needs_a_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
-DEVICE, FP8, E8M0 = "cuda" if HAS_GPU else "cpu", torch.float8_e4m3fn, torch.float8_e8m0fnu
-REFERENCE = {"backend": "reference"}
+FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 assert_close = partial(torch.testing.assert_close, rtol=2e-2, atol=2e-2)
 
 
@@ -32,44 +39,6 @@ def as_on_a_device(backend, monkeypatch):
 
 def size(true, small):
     return true if HAS_GPU else small
-
-
-def on_device(given):
-    return copy_to(given, DEVICE)
-
-
-def filled(cache, width):
-    parts = [cache] if torch.is_tensor(cache) else cache
-    slots = torch.arange(parts[0].shape[:2].numel())
-    npu_ops.write_packed_cache(cache, slots, torch.randn(len(slots), 1, width), **REFERENCE)
-    return cache
-
-
-def random_cache(format, pages, page_size):
-    if format is None:
-        return torch.randn(pages, page_size, 1, 512).bfloat16()
-    width = 128 if format == "mxfp4_index" else 512
-    return filled(empty_packed_cache(format, pages, page_size), width)
-
-
-def shuffled(requests, pages, first=0):
-    return first + torch.randperm(requests * pages).view(requests, pages).int()
-
-
-def attention_inputs(format, key_lens, tokens, heads, ratio, k):
-    """The two caches differ in their page sizes and their strides."""
-    requests, longest = len(key_lens), max(key_lens)
-    given = {"query": torch.randn(requests, tokens, heads, 512).bfloat16(), "scale": 0.04}
-    for name, table, rows, page_size in (
-        ("window", "window_table", longest, 64),
-        ("compressed", "block_table", longest // ratio, 4),
-    ):
-        given[table] = shuffled(requests, rows // page_size + 1)
-        given[name] = random_cache(format, given[table].numel(), page_size)
-    if k is not None:
-        given["indices"] = torch.randint(-1, longest // ratio, (requests, tokens, 1, k)).int()
-    given |= {"key_lens": torch.tensor(key_lens), "compress_ratio": ratio}
-    return on_device(given | {"sinks": torch.randn(heads), "return_lse": True})
 
 
 def assert_attends_as_reference(given):

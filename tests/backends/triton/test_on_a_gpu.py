@@ -283,6 +283,24 @@ def test_a_patched_model(family, index_dtype):
     assert torch.equal(models.generate(ours, ids, num_beams=2).cpu(), expected.cpu())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_patched_v4(dtype):
+    from npu_ops.integrations.transformers import patch
+
+    from support.models import assert_same_logits, generate
+    from support.v4_models import PROMPTS, stock_v4
+
+    stock, ours = (stock_v4(dtype=dtype).cuda() for _ in range(2))
+    ids = PROMPTS.cuda()
+    logits = patch(ours)(ids).logits
+    if dtype == torch.float32:
+        assert_same_logits(logits, stock(ids).logits)
+        assert torch.equal(generate(ours, ids, num_beams=2), generate(stock, ids, num_beams=2))
+    else:
+        on_cpu = patch(stock.cpu())(PROMPTS).logits.float()
+        assert (logits.cpu() - on_cpu).abs().median() < 0.05 * on_cpu.abs().median()
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["deepseek", "glm"])
 @pytest.mark.parametrize("second", ["cpu", "offloaded"])

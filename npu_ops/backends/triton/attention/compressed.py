@@ -1,163 +1,35 @@
-"""compressed_attention: flash attention over the tiles that listing.py finds in two caches.
+"""compressed_attention: lists each query's rows, and chooses a kernel and its tiles."""
 
-A program takes some heads of one query, and an equal share of the tiles that the query really has.
-One loop serves both caches, so that its loads stay ahead where the first ends.
-"""
+import importlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
+from torch import Tensor
 
 from npu_ops._core.constraints import Sizes, unsupported
 from npu_ops.backends.interface import kernel
-from npu_ops.backends.triton.attention import flash, listing, planning
-from npu_ops.backends.triton.attention.flash import LEAST_PEAK, LOG2_OF_E, Results, Rows, load_rows
+from npu_ops.backends.triton.attention import flash_compressed, listing, planning
+from npu_ops.backends.triton.attention.flash import Results, Rows
 from npu_ops.backends.triton.attention.listing import Lists, selection_of
-from npu_ops.backends.triton.attention.planning import Tiling, rows_of
-from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
+from npu_ops.backends.triton.attention.planning import HOPPER_TILE, Split, Tiling, rows_of
+from npu_ops.backends.triton.dependent_launch import dependent_launch
 from npu_ops.backends.triton.launch_cache import launch, scratch
-from npu_ops.backends.triton.microscaling import scales_to_load
-from npu_ops.backends.triton.numbers import narrowed
-from npu_ops.backends.triton.runtime import gpu_of
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    bulk_view,
-    ceil_div,
-    padded,
-    restored,
-    small_view,
-    unspecialised,
-)
+from npu_ops.backends.triton.microscaling import as_words, scales_to_load
+from npu_ops.backends.triton.runtime import gpu_of, has_gluon
+from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view, unspecialised
 from npu_ops.ops.attention.calls import COMPRESSED_OPTIONS, CompressedCall
 from npu_ops.ops.kv_cache.calls import StoredRows
 
 _WAVE_BYTES, _PACKED_CHUNK = 256 << 20, 64
+_PACKED = [(torch.float8_e4m3fn, 448), (torch.float8_e8m0fnu, 7), (torch.bfloat16, 64)]  # V4's
 
 
-@triton.jit
-def _either(is_first: Value, first: View, second: View) -> Value:
-    strides = ()
-    for i in tl.static_range(4):
-        strides += (tl.where(is_first, first.strides[i], second.strides[i]),)
-    return View(tl.where(is_first, first.base, second.base), strides, first.is_unspecialised)
-
-
-@triton.jit
-def _load_either(
-    is_first: Value,
-    first: Rows,
-    second: Rows,
-    places: Value,
-    dtype: tl.constexpr,
-    SKIPPED: tl.constexpr,
-) -> Value:
-    return load_rows(
-        Rows(
-            _either(is_first, first.items, second.items),
-            None if first.scales is None else _either(is_first, first.scales, second.scales),
-            first.width,
-            first.chunk,
-            first.group_width,
-        ),
-        (places >> 32).to(tl.int32),
-        places.to(tl.int32),
-        0,
-        places >= 0,
-        dtype,
-        SKIPPED,
-    )
-
-
-@triton.jit
-def _followed_by(chunks: Value, more: Value, SHARED: tl.constexpr) -> Value:
-    """The last of `chunks` gives its SHARED channels, if any, to the first of `more`."""
-    if SHARED > 0:
-        own = tl.arange(0, more[0].shape[1])[None, :] < SHARED
-        joined = chunks[:-1] + (tl.where(own, chunks[len(chunks) - 1], more[0]),)  # noqa: RUF005
-        joined += more[1:]
-    else:
-        joined = chunks + more
-    return joined
-
-
-@triton.jit
-def _side_by_side(chunks: Value, COUNT: tl.constexpr) -> Value:
-    """Join a power of two of chunks, the missing ones zeros. It moves no register."""
-    if COUNT == 1:
-        whole = chunks[0]
-    else:
-        left = _side_by_side(chunks[: COUNT // 2], COUNT // 2)
-        right = tl.zeros_like(left)
-        if len(chunks) > COUNT // 2:
-            right = _side_by_side(chunks[COUNT // 2 :], COUNT // 2)
-        pair = tl.permute(tl.join(left, right), (0, 2, 1))
-        whole = tl.reshape(pair, [left.shape[0], 2 * left.shape[1]])
-    return whole
-
-
-@triton.jit
-def _attend(
-    query: Rows,
-    first: Rows,
-    first_rope: Rows,
-    second: Rows,
-    second_rope: Rows,
-    lists: Lists,
-    results: Results,
-    partial_sums: Value,
-    partial_weights: Value,
-    scale: Value,
-    tokens: Value,
-    ALL_HEADS: tl.constexpr,
-    HEADS: tl.constexpr,
-    LANES: tl.constexpr,
-    dtype: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """With partial results, `flash.merge` finishes."""
-    blocks: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
-    own, heads = tl.program_id(0) // blocks, tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
-    row, real = restored(lists.first_row) + own, heads < ALL_HEADS
-    outer, inner = row // restored(tokens), row % restored(tokens)
-    # The previous kernel only makes the lists, so the query is ready before it ends.
-    queries = load_rows(query, outer, inner, heads[:, None], real[:, None], dtype)
-    wait_for_previous_kernel(PDL)
-    in_first = tl.load(lists.used + 2 * own)
-    in_both = in_first + tl.load(lists.used + 2 * own + 1)
-    span, base = tl.cdiv(in_both, tl.num_programs(1)), own.to(tl.int64) * restored(lists.tiles)
-
-    least = tl.where(in_both > 0, LEAST_PEAK, -float("inf"))
-    peak, total = least + tl.zeros([HEADS], tl.float32), tl.zeros([HEADS], tl.float32)
-    sums = flash.no_sums(query, HEADS)
-    together: tl.constexpr = query.chunk // first.chunk
-    shared: tl.constexpr = first.width % first.chunk
-    for turn in range(tl.program_id(1) * span, tl.minimum((tl.program_id(1) + 1) * span, in_both)):
-        is_first = turn < in_first
-        tile = base + tl.where(is_first, turn, turn - in_first + restored(lists.second_tile))
-        listed = lists.places + tile * lists.keys + tl.arange(0, lists.keys)
-        places, has_gaps = tl.load(listed[:, None]), tl.load(lists.gaps + tile) != 0
-        chunks = _load_either(is_first, first, second, places, dtype, 0)
-        if first_rope.width > 0:
-            rope = _load_either(is_first, first_rope, second_rope, places, dtype, shared)
-            chunks = _followed_by(chunks, rope, shared)
-        rows = ()
-        for i in tl.static_range(0, len(chunks), together):
-            rows += (_side_by_side(chunks[i : i + together], together),)
-        logits = flash.products(queries, rows, tl.zeros([HEADS, lists.keys], tl.float32))
-        logits *= scale * LOG2_OF_E
-        # This branch also hides from Triton that one product feeds the other. Otherwise it would
-        # have both warp groups compute all of the first, and run out of registers.
-        if has_gaps:
-            logits = tl.where(tl.load(listed)[None, :] >= 0, logits, -float("inf"))
-        weights, decay, peak, total = flash.weigh(logits, tl.max(logits, 1), peak, total)
-        sums = flash.add_values(sums, decay, narrowed(weights, dtype), rows)
-
-    if partial_sums is None:
-        flash.finish(results, outer, inner, heads, real, peak, total, sums)
-    else:
-        place, state = own.to(tl.int64) * ALL_HEADS + heads, (peak, total, sums)
-        flash.store_span((partial_sums, partial_weights), place, real, state, LANES)
+class _Kernel(NamedTuple):
+    keys: int  # in a tile
+    steps: list[tuple[int, ...]]  # for the listing of each cache
+    attend: Callable[[Lists, range, int], Split]  # takes the queries and the most rows of one
 
 
 def _unsupported_reason(call: CompressedCall) -> str | None:
@@ -169,19 +41,17 @@ def run(call: CompressedCall) -> None:
     if call.has_no_work:
         call.attend_to_nothing()
         return
-    (outer, inner, heads, width), device, sources = call.query.shape, call.device, call.sources
-    first, second = sources[0], sources[-1]
-    dtype = planning.product_dtype(call.query, (first.rows.values, first.rows.rope))
-    lanes, tiling = padded(width, 16), _tiling(call, dtype)
-    selections = selection_of(first), selection_of(second, exists=len(sources) > 1)
-    # One wide product needs the fewest waits, but in float32 it would not fit in registers.
-    query = rows_of(call.query) if dtype == torch.float32 else rows_of(call.query, None, lanes)
-    rows = query, *_caches(first.rows, second.rows, query.chunk.value)
+    (outer, inner, _, width), device, sources = call.query.shape, call.device, call.sources
     lse, sinks = small_view(call.lse), small_view(call.sinks)
     results = Results(bulk_view(call.out), lse, None, sinks, tl.constexpr(width))
+    chosen = _hopper_kernel(call) or _portable_kernel(call, results)
+    selections = (
+        selection_of(sources[0], chosen.steps[0]),
+        selection_of(sources[-1], chosen.steps[1], exists=len(sources) > 1),
+    )
 
-    tiles = [ceil_div(x.most_rows, tiling.keys) for x in sources]
-    columns, queries = sum(tiles) * tiling.keys, outer * inner
+    tiles = [ceil_div(x.most_rows, chosen.keys) for x in sources]
+    columns, queries = sum(tiles) * chosen.keys, outer * inner
     wave = min(queries, max(1, _WAVE_BYTES // (8 * columns)))
     places = scratch((wave, columns), torch.int64, device)
     gaps, used = (scratch((wave, n), torch.int32, device) for n in (sum(tiles), 2))
@@ -189,12 +59,91 @@ def run(call: CompressedCall) -> None:
     for start in range(0, queries, wave):
         own = range(start, min(start + wave, queries))
         sizes = unspecialised(start), unspecialised(sum(tiles)), unspecialised(tiles[0])
-        lists = Lists(places, gaps, used, *sizes, tl.constexpr(tiling.keys))
+        lists = Lists(places, gaps, used, *sizes, tl.constexpr(chosen.keys))
         launch(listing.list_rows, (len(own), 2), *selections, lists, num_warps=8, **options)
+        planning.merge_spans(call.out, results, chosen.attend(lists, own, columns))
+
+
+def _for_hopper(rows: StoredRows) -> tuple[tuple[Tensor, ...], tuple[int, ...]] | None:
+    """Return a cache's parts as that kernel takes them, and their steps, or None if it does not."""
+    values, scales, rope = rows
+    if not planning.is_aligned(values):
+        return None
+    steps = _steps(values, 16)
+    if scales is None:
+        return (
+            ((values,), (*steps, 0, 0)) if steps and rope is None and values.itemsize == 2 else None
+        )
+    if rope is None or [(x.dtype, x.shape[3]) for x in (values, scales, rope)] != _PACKED:
+        return None
+    codes, exponents = as_words(values), as_words(scales, torch.int64)
+    if codes is None or exponents is None or not planning.is_aligned(rope):
+        return None
+    if not (steps and steps == _steps(rope, 16) and (scale_steps := _steps(exponents, 8))):
+        return None
+    return (codes, rope, exponents), steps + scale_steps
+
+
+def _steps(part: Tensor, unit: int) -> tuple[int, ...]:
+    """The strides of its pages and rows, in units of bytes. Empty if a place could pass int32."""
+    sizes = part.shape[:2]
+    steps = tuple(
+        x * part.itemsize // unit * (n > 1) for n, x in zip(sizes, part.stride(), strict=False)
+    )
+    return steps if sum((n - 1) * x for n, x in zip(sizes, steps, strict=True)) < 2**31 else ()
+
+
+def _hopper_kernel(call: CompressedCall) -> _Kernel | None:
+    query, first, second = call.query, call.sources[0].rows, call.sources[-1].rows
+    if not (
+        has_gluon(gpu_of(call.device))
+        and query.shape[3] == 512
+        and planning.product_dtype(query, (first.values, first.rope)) != torch.float32
+        and planning.in_whole_vectors(query)
+        and all(x is None or x.is_contiguous() for x in (call.out, call.lse, call.sinks))
+        and (window := _for_hopper(first))
+        and (compressed := _for_hopper(second))
+    ):
+        return None
+    hopper = importlib.import_module(f"{__package__}._hopper_compressed")
+    parts = tuple(zip(window[0], compressed[0], strict=True))
+
+    def attend(lists: Lists, queries: range, columns: int) -> Split:
+        for split in (splits := planning.split_last_wave(call.out, queries, columns)):
+            launch(
+                hopper.attend,
+                split.grid,
+                (query, query.stride()),
+                parts,
+                lists,
+                (call.out, call.lse, None, call.sinks),
+                split.partials,
+                call.scale,
+                unspecialised(query.shape[1]),
+                unspecialised(split.rows.start),
+                query.shape[2],
+                first.scales is not None,
+                launch_pdl=True,
+                num_warps=8,
+            )
+        return splits[-1]
+
+    return _Kernel(HOPPER_TILE, [window[1], compressed[1]], attend)
+
+
+def _portable_kernel(call: CompressedCall, results: Results) -> _Kernel:
+    (_, inner, heads, width), first = call.query.shape, call.sources[0].rows
+    dtype = planning.product_dtype(call.query, (first.values, first.rope))
+    lanes, tiling = padded(width, 16), _tiling(call, dtype)
+    # One wide product needs the fewest waits, but in float32 it would not fit in registers.
+    query = rows_of(call.query) if dtype == torch.float32 else rows_of(call.query, None, lanes)
+    rows = query, *_caches(first, call.sources[-1].rows, query.chunk.value)
+
+    def attend(lists: Lists, queries: range, columns: int) -> Split:
         blocks = ceil_div(heads, tiling.heads)
-        split = planning.split_keys(call.out, own, blocks, columns, tiling.keys)
+        split = planning.split_keys(call.out, queries, blocks, columns, tiling.keys)
         launch(
-            _attend,
+            flash_compressed.attend,
             split.grid,
             *rows,
             lists,
@@ -208,9 +157,11 @@ def run(call: CompressedCall) -> None:
             planning.in_triton(dtype),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
-            **options,
+            **dependent_launch(call.device),
         )
-        planning.merge_spans(call.out, results, split)
+        return split
+
+    return _Kernel(tiling.keys, [(1, 0, 0, 1)] * 2, attend)
 
 
 def _caches(first: StoredRows, second: StoredRows, chunk: int) -> list[Rows]:

@@ -21,18 +21,25 @@ class Selection(NamedTuple):
     batch: Batch
     indices: View | None
     k: int
+    steps: tuple[int, ...]
     exists: tl.constexpr
 
 
-def selection_of(source: KeySource, exists: bool = True) -> Selection:
-    chosen = small_view(source.indices), unspecialised(source.most_rows)
+def selection_of(source: KeySource, steps: tuple[int, ...], exists: bool = True) -> Selection:
+    """A place is two numbers. `steps` has what a page and a row add to the first, and then to the
+    second. So (1, 0, 0, 1) lists the page and the offset."""
+    chosen = (
+        small_view(source.indices),
+        unspecialised(source.most_rows),
+        tuple(map(unspecialised, steps)),
+    )
     return Selection(batch_of(source.batch), *chosen, tl.constexpr(exists))
 
 
 class Lists(NamedTuple):
     """The scratch memory of a wave of queries. Its sizes are unspecialised."""
 
-    places: Value  # int64 [queries, tiles, keys]: page << 32 | offset, or -1
+    places: Value  # int64 [queries, tiles, keys]: first << 32 | second, or -1
     gaps: Value  # int32 [queries, tiles]: whether a tile has a -1
     used: Value  # int32 [queries, 2]: each source's tiles, up to the last that has a row
     first_row: int
@@ -60,7 +67,9 @@ def _list_source(selection: Selection, lists: Lists, first_tile: Value) -> Value
         seen = (positions >= 0) & (positions < end)
         positions = positions.to(tl.int32)
         page, slot, seen = find_keys(selection.batch.keys, request, first_key, positions, seen)
-        places = tl.where(seen, page.to(tl.int64) << 32 | slot, -1)
+        high = page * restored(selection.steps[0]) + slot * restored(selection.steps[1])
+        low = page * restored(selection.steps[2]) + slot * restored(selection.steps[3])
+        places = tl.where(seen, high.to(tl.int64) << 32 | low, -1)
         begun, found = tiles * lists.keys < count, tl.sum(seen.to(tl.int32), 1)
         tl.store(lists.places + base * lists.keys + columns, places, begun[:, None])
         tl.store(lists.gaps + base + tiles, found < lists.keys, begun)

@@ -15,6 +15,7 @@ from npu_ops.backends.triton.microscaling import scales_to_load
 from npu_ops.backends.triton.runtime import gpu_of
 from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, unspecialised
 
+HOPPER_TILE = 64  # heads and keys
 _MOST_SPANS, _CHUNK = 32, 128
 
 
@@ -47,6 +48,22 @@ def in_triton(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
+def in_whole_vectors(query: Tensor) -> bool:
+    """Triton knows a stride's alignment only if it is a multiple of 16 items."""
+    *strides, last = query.stride()
+    return last == 1 and all(x % 16 == 0 for x in (query.data_ptr(), *strides))
+
+
+def is_aligned(rows: Tensor) -> bool:
+    """Whether each row of a cache can be copied 16 bytes at a time."""
+    steps = (
+        n * rows.itemsize
+        for n, size in zip(rows.stride(), rows.shape[:2], strict=False)
+        if size > 1
+    )
+    return rows.stride(3) == 1 and all(x % 16 == 0 for x in (rows.data_ptr(), *steps))
+
+
 def split_keys(out: Tensor, rows: range, blocks_a_row: int, k: int, keys_at_once: int) -> Split:
     (_, _, heads, width), blocks = out.shape, len(rows) * blocks_a_row
     spans = _best_spans(blocks, ceil_div(k, keys_at_once), gpu_of(out.device).multiprocessors)
@@ -56,6 +73,16 @@ def split_keys(out: Tensor, rows: range, blocks_a_row: int, k: int, keys_at_once
     count, widths = len(rows) * heads * spans, (padded(width, 16), 2)
     partials = tuple(scratch((count, n), torch.float32, out.device) for n in widths)
     return Split(rows, (blocks, spans), span, partials)
+
+
+def split_last_wave(out: Tensor, rows: range, k: int) -> list[Split]:
+    """For Hopper's kernels. Only the queries beyond the last full wave of programs are split."""
+    blocks = ceil_div(out.shape[2], HOPPER_TILE)
+    a_wave = max(1, gpu_of(out.device).multiprocessors // blocks)
+    waves, beyond = divmod(len(rows), a_wave)
+    whole = waves * a_wave if 0 < beyond <= a_wave // 2 and waves < 8 else 0
+    last = split_keys(out, rows[whole:], blocks, k, HOPPER_TILE)
+    return [Split(rows[:whole], (whole * blocks, 1), k, (None, None)), last] if whole else [last]
 
 
 @functools.lru_cache(maxsize=256)

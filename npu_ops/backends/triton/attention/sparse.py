@@ -42,12 +42,6 @@ def run(call: SparseCall) -> None:
     planning.merge_spans(call.out, results, split)
 
 
-def _split(call: SparseCall, rows: range, heads_at_once: int, keys_at_once: int) -> Split:
-    heads, (_, _, kv_heads, k) = call.query.shape[2], call.indices.shape
-    blocks = kv_heads * ceil_div(heads // kv_heads, heads_at_once)
-    return planning.split_keys(call.out, rows, blocks, k, keys_at_once)
-
-
 def _product_dtype(call: SparseCall) -> torch.dtype:
     operands = call.query_rope, call.key, call.key_rope, call.value
     return planning.product_dtype(call.query, operands)
@@ -56,7 +50,9 @@ def _product_dtype(call: SparseCall) -> torch.dtype:
 def _portably(call: SparseCall, results: flash.Results) -> Split:
     dtype, kv_heads, k = _product_dtype(call), *call.indices.shape[2:]
     tiling = _tiling(call, dtype)
-    split = _split(call, range(call.query.shape[:2].numel()), tiling.heads, tiling.keys)
+    blocks = kv_heads * ceil_div(call.query.shape[2] // kv_heads, tiling.heads)
+    rows = range(call.query.shape[:2].numel())
+    split = planning.split_keys(call.out, rows, blocks, k, tiling.keys)
     launch(
         flash.attend,
         split.grid,
@@ -85,12 +81,6 @@ def _portably(call: SparseCall, results: flash.Results) -> Split:
     return split
 
 
-def _in_whole_vectors(query: Tensor) -> bool:
-    """Triton knows a stride's alignment only if it is a multiple of 16 items."""
-    *strides, last = query.stride()
-    return last == 1 and all(x % 16 == 0 for x in (query.data_ptr(), *strides))
-
-
 def _suits_hopper(call: SparseCall) -> bool:
     key, rope, scales = call.key, call.key_rope, call.key_scale
     if not has_gluon(gpu_of(call.device)) or rope is None:
@@ -98,11 +88,7 @@ def _suits_hopper(call: SparseCall) -> bool:
 
     def evenly_spaced(x: Tensor) -> bool:
         one_stride = len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1)
-        return (
-            one_stride
-            and x.stride(3) == 1
-            and x.data_ptr() % 16 == x.stride(1) * x.itemsize % 16 == 0
-        )
+        return one_stride and planning.is_aligned(x)
 
     return (
         (key.shape[2:], rope.shape[3]) == ((1, 512), 64)
@@ -111,7 +97,9 @@ def _suits_hopper(call: SparseCall) -> bool:
         and _product_dtype(call) != torch.float32
         and evenly_spaced(key)
         and evenly_spaced(rope)
-        and all(x is not None and _in_whole_vectors(x) for x in (call.query, call.query_rope))
+        and all(
+            x is not None and planning.in_whole_vectors(x) for x in (call.query, call.query_rope)
+        )
         and (
             scales is None
             or (scales.shape[3] == 4 and scales.dtype == torch.float32 and evenly_spaced(scales))
@@ -124,18 +112,11 @@ def _suits_hopper(call: SparseCall) -> bool:
 
 
 def _on_hopper(call: SparseCall) -> Split:
-    hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper")
+    hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper_mla")
     assert call.query_rope is not None
     (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
-    rows, tile = outer * inner, hopper_mla.TILE.value
-    multiprocessors = gpu_of(call.device).multiprocessors
-    # Only the queries beyond the last full wave of programs are split.
-    a_wave = max(1, multiprocessors // ceil_div(heads, tile))
-    whole = rows - rows % a_wave if 0 < rows % a_wave <= a_wave // 2 and rows < 8 * a_wave else 0
-    splits = (
-        [Split(range(whole), (whole * ceil_div(heads, tile), 1), k, (None, None))] if whole else []
-    )
-    splits.append(_split(call, range(whole, rows), tile, tile))
+    rows, multiprocessors = outer * inner, gpu_of(call.device).multiprocessors
+    splits = planning.split_last_wave(call.out, range(rows), k)
     cache = (call.key, call.key_rope, call.key_scale)
     slots, used = (scratch((rows, n), torch.int32, call.device) for n in (k, 1))
     launch(

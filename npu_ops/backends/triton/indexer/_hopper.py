@@ -1,4 +1,4 @@
-"""The indexer's scores for 8-bit keys of 128 channels on Hopper, in Triton's Gluon dialect.
+"""The indexer's scores for quantised keys of 128 channels on Hopper, in Triton's Gluon dialect.
 
 It does what the portable kernel does, in few enough registers that three to five programs share a
 multiprocessor. One program's products then overlap the others' sums over heads.
@@ -12,12 +12,15 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from npu_ops.backends.triton._gluon import barrier, start_copy, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import groups
 from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
+from npu_ops.backends.triton.microscaling import WORDS_A_GROUP, scale_in_word, widened_mxfp4
 from npu_ops.backends.triton.rows import Batch, Side
 from npu_ops.backends.triton.views import Value, at, restored
 
 _TILE, _WIDTH, _STAGES = gl.constexpr(64), gl.constexpr(128), gl.constexpr(3)
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))  # of MXFP4
+_SHARED_WORDS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _SHARED_BYTES = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=8, rank=2))
 _SHARED_HALVES = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -36,13 +39,32 @@ _TO_WIDEN = gl.constexpr(
         [64, 128],
     )
 )
+_WORDS_TO_WIDEN = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 2], [8, 0]], [[0, 4], [0, 8], *_KEY_LANES], _KEY_WARPS, [], [64, 16]
+    )
+)
 
 
 @gluon.jit
-def _widened(rows: Value) -> Value:
-    """To float16, with the channels reordered so that a thread's 32 are those it must multiply."""
-    pairs = gl.reshape(rows.to(gl.float16), [rows.shape[0], 4, 16, 2])
+def _reordered(rows: Value) -> Value:
+    """So that a thread's 32 channels are those that it must multiply."""
+    pairs = gl.reshape(rows, [rows.shape[0], 4, 16, 2])
     return gl.reshape(gl.permute(pairs, (0, 2, 1, 3)), rows.shape)
+
+
+@gluon.jit
+def _widened_keys(tile: Value, scales: Value) -> Value:
+    """fp8 becomes float16. MXFP4 becomes bfloat16, and takes its scales here."""
+    if tile.dtype == gl.int32:
+        own = gl.arange(0, tile.shape[1], gl.SliceLayout(0, _WORDS_TO_WIDEN)) // WORDS_A_GROUP
+        words = scales.load(gl.SliceLayout(1, _WORDS_TO_WIDEN))
+        keys = widened_mxfp4(
+            tile.load(_WORDS_TO_WIDEN), scale_in_word(words[:, None], own[None, :])
+        )
+    else:
+        keys = tile.load(_TO_WIDEN).to(gl.float16)
+    return _reordered(keys)
 
 
 @gluon.jit
@@ -69,13 +91,12 @@ def _fetch(
     paged = (page >= 0) & (page < restored(keys.outer))
     slot = first % keys.page_size.value if keys.table is not None else first_key + first
     count = gl.where(paged, stop - first, 0)
-    rows = gl.arange(0, _TILE, gl.SliceLayout(1, _BYTES))[:, None]
-    channels = gl.arange(0, _WIDTH, gl.SliceLayout(0, _BYTES))[None, :]
-    start_copy(
-        buffers[0].index(stage),
-        at(given.key, page, slot) + (rows * _WIDTH + channels),
-        rows < count,
-    )
+    width: gl.constexpr = buffers[0].shape[2]
+    layout: gl.constexpr = _BYTES if width == _WIDTH else _WORDS
+    rows = gl.arange(0, _TILE, gl.SliceLayout(1, layout))[:, None]
+    channels = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+    keys_at = gl.multiple_of(at(given.key, page, slot) + (rows * width + channels), [16, 16])
+    start_copy(buffers[0].index(stage), keys_at, rows < count)
     at_once: gl.constexpr = 32 // buffers[1].dtype.primitive_bitwidth  # a copy is 4 bytes or more
     items = gl.arange(0, _TILE, gl.BlockedLayout([at_once], [32], [4], [0]))
     scales = gl.multiple_of(at(given.key_scale, page, slot) + items, 4)
@@ -101,14 +122,18 @@ def score(
     outer, inner, request, first_key, scores = place
     _, first_tile, stop = keys
     stored: gl.constexpr = given.key.base.dtype.element_ty
-    widens: gl.constexpr = stored != gl.int8 and given.rounding != "fast"
+    widens: gl.constexpr = form.is_mxfp4 or (stored != gl.int8 and given.rounding != "fast")
+    width: gl.constexpr = _WIDTH // 8 if form.is_mxfp4 else _WIDTH  # in stored items
+    layout: gl.constexpr = _WORDS if form.is_mxfp4 else _BYTES
     columns: gl.constexpr = form.tokens * form.padded_heads
     product: gl.constexpr = gl.NVMMADistributedLayout(
         [3, 0], [4, 1], [16, columns, 16 if widens else 32]
     )
     if first_tile < stop:
         buffers = (
-            gl.allocate_shared_memory(stored, [_STAGES, _TILE, _WIDTH], _SHARED_BYTES),
+            gl.allocate_shared_memory(
+                stored, [_STAGES, _TILE, width], _SHARED_WORDS if form.is_mxfp4 else _SHARED_BYTES
+            ),
             gl.allocate_shared_memory(
                 given.key_scale.base.dtype.element_ty, [_STAGES, _TILE], _VECTOR
             ),
@@ -126,13 +151,12 @@ def score(
         page = pages[_STAGES - 1]
 
         by_column = gl.arange(0, columns, gl.SliceLayout(0, product))
-        heads = gl.arange(0, columns, gl.SliceLayout(1, _BYTES))[:, None]
-        channels = gl.arange(0, _WIDTH, gl.SliceLayout(0, _BYTES))[None, :]
+        heads = gl.arange(0, columns, gl.SliceLayout(1, layout))[:, None]
+        channels = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
         own = groups.load_queries(given, form, outer, inner, count, heads, channels)
         if widens:
-            queries = gl.allocate_shared_memory(
-                gl.float16, own.shape, _SHARED_HALVES, _widened(own)
-            )
+            own = _reordered(own if form.is_mxfp4 else own.to(gl.float16))
+            queries = gl.allocate_shared_memory(own.dtype, own.shape, _SHARED_HALVES, own)
         else:
             queries = gl.allocate_shared_memory(stored, own.shape, _SHARED_BYTES, own)
         factors = groups.load_factors(
@@ -153,7 +177,7 @@ def score(
             tile = buffers[0].index(buffer)
             if widens:
                 tile = gl.convert_layout(
-                    _widened(tile.load(_TO_WIDEN)),
+                    _widened_keys(tile, buffers[1].index(buffer)),
                     gl.DotOperandLayout(0, product, 2),
                     assert_trivial=True,
                 )
@@ -169,7 +193,8 @@ def score(
             done = hopper.warpgroup_mma_wait(0, deps=[pending])
             sums = groups.head_sums(given, form, done, factors, by_column)
             results = _into_lanes(sums, gl.zeros([_TILE, 4], gl.float32, _RESULTS), tokens)
-            results *= scales.to(gl.float32)[:, None]
+            if not form.is_mxfp4:
+                results *= scales.to(gl.float32)[:, None]
             positions = first + lanes
             gl.store(
                 addresses + positions,

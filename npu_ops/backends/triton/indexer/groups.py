@@ -147,12 +147,15 @@ def load_queries(
     columns: Value,
     channels: Value,
 ) -> Value:
-    """A product's columns are the heads of `count` tokens, side by side."""
+    """A product's columns are the heads of `count` tokens, side by side.
+
+    For MXFP4, `channels` counts words.
+    """
     tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
     real = (tokens < count) & (heads < form.heads)
     if form.is_mxfp4:
         row = outer, inner + tokens, heads, real
-        queries = load_mxfp4(given.query, given.query_scale, *row, form.width, form.padded_width)
+        queries = load_mxfp4(given.query, given.query_scale, *row, channels, form.width)
     else:
         real &= channels < form.width
         queries = tl.load(at(given.query, outer, inner + tokens, heads, channels), real, other=0.0)

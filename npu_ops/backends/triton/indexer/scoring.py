@@ -17,7 +17,7 @@ from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_
 from npu_ops.backends.triton.indexer import groups, topk
 from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
 from npu_ops.backends.triton.launch_cache import launch, scratch
-from npu_ops.backends.triton.microscaling import in_words, load_mxfp4, scales_to_load
+from npu_ops.backends.triton.microscaling import as_words, in_words, load_mxfp4, scales_to_load
 from npu_ops.backends.triton.numbers import dot, load_float
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys
 from npu_ops.backends.triton.runtime import gpu_of, has_gluon
@@ -45,10 +45,8 @@ def _score(
     start, first_tile, stop = keys
     if first_tile < stop:
         columns, lanes = tl.arange(0, form.tokens * form.padded_heads), tl.arange(0, form.tile)
-        channels, tokens = (
-            tl.arange(0, form.padded_width)[None, :],
-            tl.arange(0, form.tokens)[None, :],
-        )
+        channels = tl.arange(0, form.padded_width // (8 if form.is_mxfp4 else 1))[None, :]
+        tokens = tl.arange(0, form.tokens)[None, :]
         queries = groups.load_queries(given, form, outer, inner, count, columns[:, None], channels)
         factors = groups.load_factors(given, form, outer, inner, count, columns)
         starts, ends = groups.bounds_of(bounds, tokens)
@@ -64,7 +62,7 @@ def _score(
                 page, slot, present = find_keys(batch.keys, request, first_key, positions, seen)
             if form.is_mxfp4:
                 row = page[:, None], slot[:, None], 0, present[:, None]
-                tile = load_mxfp4(given.key, given.key_scale, *row, form.width, form.padded_width)
+                tile = load_mxfp4(given.key, given.key_scale, *row, channels, form.width)
             else:
                 address = at(given.key, page[:, None], slot[:, None], 0, channels)
                 tile = tl.load(address, present[:, None] & (channels < form.width), other=0.0)
@@ -146,10 +144,13 @@ def _in_whole_words(halves: Tensor, packed: bool) -> bool:
 
 def _suits_hopper(inputs: IndexerInputs) -> bool:
     key, scales, keys = inputs.key, inputs.key_scale, inputs.batch.keys
+    row_bytes = 64 if inputs.format == MXFP4 else 128
+    if scales is not None and inputs.format == MXFP4:
+        scales = as_words(scales.view(torch.uint8))
     return (
         has_gluon(gpu_of(key.device))
-        and inputs.format != MXFP4
-        and (key.itemsize, key.shape[3], key.stride(1), key.stride(3)) == (1, 128, 128, 1)
+        and (key.itemsize, key.shape[3], key.stride(1), key.stride(3))
+        == (1, row_bytes, row_bytes, 1)
         and key.data_ptr() % 16 == key.stride(0) % 16 == 0
         and (keys.table is None or keys.inner % 64 == 0)
         and scales is not None
@@ -186,7 +187,7 @@ class _Kernel(NamedTuple):
 def _kernel_for(inputs: IndexerInputs, form: Form) -> _Kernel:
     key, gpu, tile = inputs.key, gpu_of(inputs.key.device), form.tile.value
     columns = form.tokens.value * form.padded_heads.value
-    widens = key.dtype != torch.int8 and inputs.rounding != "fast"
+    widens = inputs.format == MXFP4 or (key.dtype != torch.int8 and inputs.rounding != "fast")
     if _suits_hopper(inputs):
         resident = (5 if columns <= 64 else 4) - widens  # the most that leave it enough registers
         registers = _REGISTERS // resident // 8 * 8
