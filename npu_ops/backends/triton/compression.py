@@ -40,8 +40,10 @@ from npu_ops.backends.triton.views import (
 )
 from npu_ops.ops.compression.calls import COMPRESS_OPTIONS, CompressCall
 
-_TILE, _MOST_TOKENS_AT_ONCE, _WARPS = 4096, 128, 8
-_PROGRAMS_A_MULTIPROCESSOR = 8
+_WIDEST, _PROGRAMS_A_MULTIPROCESSOR = 4096, 16
+# A thread has four items of a tile. With more, Triton would move floats and halves between threads.
+_WARPS, _TILE = 2, 256
+_MEMBERS_A_THREAD, _MOST_TOKENS_AT_ONCE = 8, 16
 
 
 class _Tokens(NamedTuple):
@@ -57,6 +59,7 @@ class _Tokens(NamedTuple):
     width: tl.constexpr
     at_once: tl.constexpr  # a tile's tokens
     lanes: tl.constexpr  # and its channels
+    depth: tl.constexpr  # the tiles that are loaded together
 
 
 class _Norm(NamedTuple):
@@ -78,13 +81,13 @@ def _find_stretch(batch: Batch, RATIO: tl.constexpr) -> Value:
     Each packed request has one more program, for its rows before the next multiple of the ratio.
     """
     lanes, rows = tl.arange(0, REQUESTS_AT_ONCE), restored(batch.queries.capacity)
-    program, whole = tl.program_id(0).to(tl.int64), tl.cdiv(rows, RATIO)
-    row, most = program // whole * rows + program % whole * RATIO, tl.cast(RATIO, tl.int64)
+    program, whole = tl.program_id(0), tl.cdiv(rows, RATIO)
+    row, most = program // whole * rows + program % whole * RATIO, tl.cast(RATIO, tl.int32)
     if batch.queries.packed:  # noqa: SIM102 (this one is decided when compiling)
         if program >= whole:
-            row = first_query(batch, tl.program_id(0) - whole, lanes)
-            row = tl.where((row > 0) & (row < rows), row, 0)
-            most = (most - row % most) % most
+            start = first_query(batch, program - whole, lanes)
+            row = tl.where((start > 0) & (start < rows), start, 0).to(row.dtype)
+            most = ((most - row % RATIO) % RATIO).to(tl.int32)
     outer, inner, request, left, _ = find_query(batch, row, lanes)
     position = length_of(batch.keys, request, request < restored(batch.requests)) - left
     size = tl.maximum(tl.minimum(tl.minimum(left, most), rows - inner), 0)
@@ -116,38 +119,68 @@ def _find_state(tokens: _Tokens, request: Value, positions: Value, mask: Value) 
 
 
 @triton.jit
+def _load_members(
+    tokens: _Tokens, stretch: Value, span: Value, members: Value, channels: Value
+) -> Value:
+    """Return their values and logits, from the new tokens or the state. `span` has the positions of
+    the entry's first member and of the request's first new token."""
+    outer, inner, request, position, _ = stretch
+    positions, in_row = span[0] + members, channels < tokens.width
+    real = (members < tokens.series * tokens.ratio) & (positions >= 0)
+    own = members // tokens.ratio.value * tokens.width + channels
+    is_new, rows = real & (positions >= span[1]), inner + (positions - position)
+    values, logits = _load_new(tokens, outer, rows, positions, own, is_new & in_row)
+    page, offset, kept = _find_state(tokens, request, positions, real & ~is_new)
+    address = at(tokens.state, page, offset, 0, own)
+    values = tl.where(is_new, values, tl.load(address, kept & in_row, 0.0))
+    address = at(tokens.state, page, offset, 0, own + tokens.series * tokens.width)
+    return values, tl.where(is_new, logits, tl.load(address, kept & in_row, -float("inf")))
+
+
+@triton.jit
+def _weight(logits: Value, peak: Value) -> Value:
+    return tl.exp(logits - tl.where(peak == -float("inf"), 0.0, peak))
+
+
+@triton.jit
+def _pooled(tokens: _Tokens, stretch: Value, span: Value, channels: Value) -> Value:
+    """Each row of the tile pools its own members, so threads meet only at the end."""
+    peaks = tl.full([tokens.at_once, tokens.lanes], -float("inf"), tl.float32)
+    totals, sums = tl.zeros_like(peaks), tl.zeros_like(peaks)
+    for first in range(0, tokens.series * tokens.ratio, tokens.depth * tokens.at_once):
+        earlier_peaks, loaded = peaks, ()
+        for i in tl.static_range(tokens.depth):
+            members = first + i * tokens.at_once + tl.arange(0, tokens.at_once)[:, None]
+            loaded += (_load_members(tokens, stretch, span, members, channels),)
+            peaks = tl.maximum(peaks, loaded[i][1])
+        decays = _weight(earlier_peaks, peaks)
+        totals, sums = totals * decays, sums * decays
+        for i in tl.static_range(tokens.depth):
+            weights = _weight(loaded[i][1], peaks)
+            totals, sums = totals + weights, sums + weights * loaded[i][0]
+    if tokens.at_once > 1:
+        shares = _weight(peaks, tl.max(peaks, 0, keep_dims=True))
+        totals, sums = (
+            tl.sum(totals * shares, 0, keep_dims=True),
+            tl.sum(sums * shares, 0, keep_dims=True),
+        )
+    return sums / totals
+
+
+@triton.jit
 def _pool(batch: Batch, tokens: _Tokens, pooled: View, PDL: tl.constexpr) -> None:
     wait_for_previous_kernel(PDL)
-    outer, inner, request, position, size = _find_stretch(batch, tokens.ratio)
+    stretch = _find_stretch(batch, tokens.ratio)
+    _, _, request, position, size = stretch
     entry, finishes = _find_entry(position, size, tokens.ratio)
     if finishes:
         first_new = length_of(batch.keys, request, True) - length_of(batch.queries, request, True)
-        first_member = (entry + 1 - tokens.series) * tokens.ratio
+        span = (entry + 1 - tokens.series) * tokens.ratio, first_new
         step = tl.num_programs(1) * tokens.lanes
         for first in range(tl.program_id(1) * tokens.lanes, tokens.width, step):
             channels = first + tl.arange(0, tokens.lanes)[None, :]
-            in_row = channels < tokens.width
-            peak = tl.full([1, tokens.lanes], -float("inf"), tl.float32)
-            total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
-            for member in range(0, tokens.series * tokens.ratio, tokens.at_once):
-                members = member + tl.arange(0, tokens.at_once)[:, None]
-                positions = first_member + members
-                real = (members < tokens.series * tokens.ratio) & (positions >= 0)
-                own = members // tokens.ratio.value * tokens.width + channels
-                is_new, rows = real & (positions >= first_new), inner + (positions - position)
-                values, logits = _load_new(tokens, outer, rows, positions, own, is_new & in_row)
-                page, offset, kept = _find_state(tokens, request, positions, real & ~is_new)
-                address = at(tokens.state, page, offset, 0, own)
-                values = tl.where(is_new, values, tl.load(address, kept & in_row, 0.0))
-                address = at(tokens.state, page, offset, 0, own + tokens.series * tokens.width)
-                logits = tl.where(is_new, logits, tl.load(address, kept & in_row, -float("inf")))
-
-                earlier_peak, peak = peak, tl.maximum(peak, tl.max(logits, 0, keep_dims=True))
-                base = tl.where(peak == -float("inf"), 0.0, peak)
-                weights, decay = tl.exp(logits - base), tl.exp(earlier_peak - base)
-                total = total * decay + tl.sum(weights, 0, keep_dims=True)
-                sums = sums * decay + tl.sum(weights * values, 0, keep_dims=True)
-            tl.store(at(pooled, tl.program_id(0), 0, 0, channels), sums / total, in_row)
+            row = _pooled(tokens, stretch, span, channels)
+            tl.store(at(pooled, tl.program_id(0), 0, 0, channels), row, channels < tokens.width)
 
 
 @triton.jit
@@ -173,21 +206,22 @@ def _finish_entry(norm: _Norm, pooled: View, position: Value, eps: Value) -> Non
 
 
 @triton.jit
-def _keep_tokens(tokens: _Tokens, stretch: Value, part: Value, parts: Value) -> None:
+def _keep_tokens(
+    tokens: _Tokens, stretch: Value, part: Value, parts: Value, LANES: tl.constexpr
+) -> None:
     outer, inner, request, position, size = stretch
     columns: tl.constexpr = tokens.series * tokens.width
-    # The pooling's tile, which has the tokens of every series, and the channels of one.
-    at_once: tl.constexpr = tokens.at_once // tokens.series
-    lanes: tl.constexpr = tokens.lanes * tokens.series
-    for token in range(0, size, at_once):
-        some = token + tl.arange(0, at_once)[:, None]
-        page, offset, kept = _find_state(tokens, request, position + some, some < size)
-        for first in range(part * lanes, columns, parts * lanes):
-            channels = first + tl.arange(0, lanes)[None, :]
-            mask = kept & (channels < columns)
-            values, logits = _load_new(tokens, outer, inner + some, position + some, channels, mask)
-            tl.store(at(tokens.state, page, offset, 0, channels), values, mask)
-            tl.store(at(tokens.state, page, offset, 0, channels + columns), logits, mask)
+    for token in range(part, size, parts):
+        page, offset, kept = _find_state(tokens, request, position + token, True)
+        if kept:
+            for first in range(0, columns, LANES):
+                channels = first + tl.arange(0, LANES)
+                mask = channels < columns
+                values, logits = _load_new(
+                    tokens, outer, inner + token, position + token, channels, mask
+                )
+                tl.store(at(tokens.state, page, offset, 0, channels), values, mask)
+                tl.store(at(tokens.state, page, offset, 0, channels + columns), logits, mask)
 
 
 @triton.jit
@@ -205,7 +239,13 @@ def _write(
     wait_for_previous_kernel(PDL)
     stretch = _find_stretch(batch, tokens.ratio)
     if tl.program_id(1) > 0:
-        _keep_tokens(tokens, stretch, tl.program_id(1) - 1, tl.num_programs(1) - 1)
+        _keep_tokens(
+            tokens,
+            stretch,
+            tl.program_id(1) - 1,
+            tl.num_programs(1) - 1,
+            tokens.series * norm.lanes,
+        )
     else:
         _, _, request, position, size = stretch
         entry, finishes = _find_entry(position, size, tokens.ratio)
@@ -217,7 +257,7 @@ def _write(
 
 
 def _unsupported_reason(call: CompressCall) -> str | None:
-    return unsupported("cache's channels", call.cache.width, Sizes(_TILE))
+    return unsupported("cache's channels", call.cache.width, Sizes(_WIDEST))
 
 
 @kernel("compress", supports=COMPRESS_OPTIONS, unsupported_reason=_unsupported_reason)
@@ -229,24 +269,28 @@ def run(call: CompressCall) -> None:
     stretches += call.batch.requests if queries.packed else 0
     batch, tokens = batch_of(call.batch), _tokens(call)
     pooled = bulk_view(scratch((stretches, 1, 1, width), torch.float32, device))
-    # With few stretches, several programs share the channels of each.
+    # With few stretches, several programs share the channels of each, or its tokens.
     parts = ceil_div(_PROGRAMS_A_MULTIPROCESSOR * gpu_of(device).multiprocessors, stretches)
-    parts = min(parts, ceil_div(width, tokens.lanes.value))
-    options = {**dependent_launch(device), "num_warps": _WARPS}
-    launch(_pool, (stretches, parts), batch, tokens, pooled, **options)
+    grid, options = (
+        (stretches, min(parts, ceil_div(width, tokens.lanes.value))),
+        dependent_launch(device),
+    )
+    launch(_pool, grid, batch, tokens, pooled, num_warps=_WARPS, **options)
 
     lanes = padded(width)
     sizes = width, lanes, lanes.bit_length() - 1, width - 2 * len(call.inv_freq), call.hadamard
     norm = _Norm(small_view(call.norm_weight), small_view(call.inv_freq), *map(tl.constexpr, sizes))
     cache, _ = packed_cache(call.cache, call.power_of_two)
     given = batch, tokens, pooled, norm, cache, side_of(call.cache_pages), call.eps
-    launch(_write, (stretches, 1 + parts), *given, **options)
+    grid = stretches, 1 + min(parts, call.ratio, queries.inner)
+    launch(_write, grid, *given, num_warps=max(1, lanes // _TILE), **options)
 
 
 def _tokens(call: CompressCall) -> _Tokens:
-    at_once = min(padded(call.series * call.ratio), _MOST_TOKENS_AT_ONCE)
+    depth = min(call.series * call.ratio, _MEMBERS_A_THREAD)
+    at_once = min(padded(ceil_div(call.series * call.ratio, depth)), _MOST_TOKENS_AT_ONCE)
     lanes = min(padded(call.cache.width), _TILE // at_once)
-    sizes = call.ratio, call.series, call.cache.width, at_once, lanes
+    sizes = call.ratio, call.series, call.cache.width, at_once, lanes, depth
     tensors = call.values, call.logits, call.position_bias[:, None], call.state
     value, logit, bias, state = (bulk_view(x[:, :, None]) for x in tensors)
     return _Tokens(value, logit, bias, state, side_of(call.state_pages), *map(tl.constexpr, sizes))

@@ -108,29 +108,33 @@ def _bfloat16_product(a: Value, b: Value) -> Value:
 
 
 @triton.jit
-def _two_values(words: Value, scales: Value, FIRST: tl.constexpr) -> Value:
-    """Return the values of the nibbles FIRST and FIRST + 4, on a new axis.
+def _two_codes(words: Value, FIRST: tl.constexpr) -> Value:
+    """Return 2 ** -126 times the values of the nibbles FIRST and FIRST + 4, on a new axis.
 
-    One multiplication moves the signs and the sizes of both to their places in a bfloat16, which is
-    then 2 ** -126 times the code.
+    One multiplication moves the signs and the sizes of both to their places in a bfloat16.
     """
     spread: tl.constexpr = (1 << 12 | 1 << 6) >> FIRST % 2 * 4
     bits = (words >> FIRST // 2 * 8 & 0x000F000F << FIRST % 2 * 4) * spread & ~0x7E3F7E3F
-    tiny = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
-    codes = _bfloat16_product(tiny, narrowed(tl.cast(2.0**126, tl.float32), tl.bfloat16))
-    return _bfloat16_product(codes, tl.join(scales, scales))
+    return tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def unscaled_mxfp4(words: Value) -> Value:
+    """From int32 [n, m] to bfloat16 [n, m, 8].
+
+    Each 8 channels come in the order 0, 4, 1, 5, 2, 6, 3, 7, which no dot product of two rows sees.
+    """
+    even = tl.join(_two_codes(words, 0), _two_codes(words, 2))
+    odd = tl.join(_two_codes(words, 1), _two_codes(words, 3))
+    tiny = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))
+    tiny = tl.reshape(tiny, [words.shape[0], words.shape[1], 8])
+    return _bfloat16_product(tiny, narrowed(tl.cast(2.0**126, tl.float32), tl.bfloat16))
 
 
 @triton.jit
 def widened_mxfp4(words: Value, scales: Value) -> Value:
-    """From int32 [n, m], with a float32 scale for each, to exact bfloat16 [n, 8 * m].
-
-    Each 8 channels come in the order 0, 4, 1, 5, 2, 6, 3, 7, which no dot product of two rows sees.
-    """
-    scales = narrowed(scales, tl.bfloat16)
-    even = tl.join(_two_values(words, scales, 0), _two_values(words, scales, 2))
-    odd = tl.join(_two_values(words, scales, 1), _two_values(words, scales, 3))
-    values = tl.permute(tl.join(even, odd), (0, 1, 3, 4, 2))
+    """From int32 [n, m], with a float32 scale for each, to exact bfloat16 [n, 8 * m]."""
+    values = _bfloat16_product(unscaled_mxfp4(words), narrowed(scales, tl.bfloat16)[:, :, None])
     return tl.reshape(values, [words.shape[0], 8 * words.shape[1]])
 
 
@@ -145,10 +149,13 @@ def load_mxfp4(
     places: Value,
     WIDTH: tl.constexpr,
 ) -> Value:
-    """Take indices and a mask that broadcast to [n, 1], and an arange of words as [1, m]."""
+    """Take indices and a mask that broadcast to [n, 1], and an arange of words as [1, m].
+
+    Return the words, and the scale of each.
+    """
     words = tl.load(at(codes, outer, inner, head, places), mask & (places < WIDTH // 8), 0)
     groups = tl.minimum(places, WIDTH // 8 - 1) // WORDS_A_GROUP
-    return widened_mxfp4(words, load_scale(scales, outer, inner, head, groups, mask, WIDTH <= 128))
+    return words, load_scale(scales, outer, inner, head, groups, mask, WIDTH <= 128)
 
 
 @triton.jit

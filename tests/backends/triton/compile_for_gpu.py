@@ -30,7 +30,7 @@ compiled = {}  # by the hash of each kernel's binary
 def install(capability=90):
     def run(self, *arguments, grid, warmup, **options):
         kernel = real_run(self, *arguments, grid=grid, warmup=True, **options)
-        assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
+        assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
         compiled[kernel.hash] = kernel
 
     runtime.gpu_of = lambda device: runtime.Gpu(132, SHARED_BYTES, capability == 90)

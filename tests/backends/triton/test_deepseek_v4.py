@@ -60,9 +60,9 @@ def test_attention_to_two_caches(format, heads, ratio, k, tokens):
 
 
 def test_attention_in_waves_of_queries(monkeypatch):
-    from npu_ops.backends.triton.attention import compressed
+    from npu_ops.backends.triton.attention import listing
 
-    monkeypatch.setattr(compressed, "_WAVE_BYTES", 2 * 8 * 128)
+    monkeypatch.setattr(listing, "_WAVE_BYTES", 2 * 8 * 128)
     given = attention_inputs(None, [40], 3, 1, 4, None) | {"window_size": 7}
     assert_attends_as_reference(given)
 

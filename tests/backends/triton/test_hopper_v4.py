@@ -1,13 +1,14 @@
 """The Hopper kernels for DeepSeek-V4, which no interpreter runs."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import npu_ops
 from npu_ops import PackedViews, testing
-from npu_ops.backends.triton import launch_cache, runtime
+from npu_ops.backends.triton import runtime
 from npu_ops.ops.kv_cache.write_packed import empty_packed_cache
 
 from support.inputs.device_v4 import REFERENCE, attention_inputs, on_device
@@ -27,11 +28,16 @@ def seeded():
 
 def run_on(kernel, op, given):
     """Return the result of a call whose signature is new, and check which kind of kernel ran."""
-    recording = launch_cache.Recording()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch_cache, "Recording", lambda: recording)
+    from triton import JITFunction
+
+    real, modules = JITFunction.run, []
+
+    def run(self, *arguments, **options):
+        modules.append(self.module)
+        return real(self, *arguments, **options)
+
+    with mock.patch.object(JITFunction, "run", run):
         result = op(**given)
-    modules = [x.src.fn.module for x, _, _ in recording.launches]
     assert modules
     assert any("hopper" in x for x in modules) == (kernel == "hopper"), modules
     return result
@@ -69,13 +75,13 @@ def test_unpaged_float16_rows_and_a_strided_query():
         window, entries = torch.randn(2, 2, 400, 1, 520).half()[..., :512]
         given = {"query": torch.randn(2, 64, 5, 512).half().transpose(1, 2), "scale": 0.04}
         given |= {"window": window, "compressed": entries[:, :100], "compress_ratio": 4}
-    assert_attends_as_reference(given | {"return_lse": True})
+    assert_attends_as_reference(given | {"key_lens": [400, 77], "return_lse": True})
 
 
 def test_waves_of_queries(monkeypatch):
-    from npu_ops.backends.triton.attention import compressed
+    from npu_ops.backends.triton.attention import listing
 
-    monkeypatch.setattr(compressed, "_WAVE_BYTES", 140 * 8 * 192)
+    monkeypatch.setattr(listing, "_WAVE_BYTES", 140 * 8 * 192)
     assert_attends_as_reference(attention_inputs("flashmla_v4", [900], 430, 64, 4, 64))
 
 

@@ -246,33 +246,3 @@ def merge(
         total,
         (sums,),
     )
-
-
-@triton.jit
-def find_slots(
-    batch: Batch,
-    indices: View,
-    slots: Value,
-    used: Value,
-    k: Value,
-    inner_size: Value,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Write each entry's row in the flattened keys, or -1; and where the last such row stands."""
-    wait_for_previous_kernel(PDL)
-    row, k = tl.program_id(0), restored(k)
-    outer, inner, request, _, end, first_key = find_row(batch, row)
-    reach = tl.zeros([BLOCK], tl.int32)
-    for first in range(0, k, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        positions = tl.load(at(indices, outer, inner, 0, columns), columns < k, -1)
-        seen = (positions >= 0) & (positions < end)
-        page, slot, seen = find_keys(batch.keys, request, first_key, positions.to(tl.int32), seen)
-        tl.store(
-            slots + row.to(tl.int64) * k + columns,
-            tl.where(seen, page * restored(inner_size) + slot, -1),
-            columns < k,
-        )
-        reach = tl.where(seen, columns + 1, reach)
-    tl.store(used + row, tl.max(reach))

@@ -1,45 +1,48 @@
-"""Lists where each query's rows lie in compressed_attention's two caches.
+"""Lists where each query's rows lie in one cache or two.
 
 The attention kernel then has one load between it and a row, which Triton can prefetch, and its
 programs do not each wait for lengths, indices and tables in turn.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from npu_ops.backends.triton.dependent_launch import wait_for_previous_kernel
+from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_previous_kernel
+from npu_ops.backends.triton.launch_cache import launch, scratch
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys, find_row
-from npu_ops.backends.triton.views import Value, View, at, restored, small_view, unspecialised
+from npu_ops.backends.triton.runtime import gpu_of
+from npu_ops.backends.triton.views import (
+    Value,
+    View,
+    at,
+    ceil_div,
+    padded,
+    restored,
+    small_view,
+    unspecialised,
+)
 from npu_ops.ops.attention.calls import KeySource
 
-_AT_ONCE = tl.constexpr(1024)
+_WAVE_BYTES, _MOST_AT_ONCE = 256 << 20, 2048
 
 
-class Selection(NamedTuple):
+class _Selection(NamedTuple):
     batch: Batch
     indices: View | None
     k: int
     steps: tuple[int, ...]
-    exists: tl.constexpr
-
-
-def selection_of(source: KeySource, steps: tuple[int, ...], exists: bool = True) -> Selection:
-    """A place is two numbers. `steps` has what a page and a row add to the first, and then to the
-    second. So (1, 0, 0, 1) lists the page and the offset."""
-    chosen = (
-        small_view(source.indices),
-        unspecialised(source.most_rows),
-        tuple(map(unspecialised, steps)),
-    )
-    return Selection(batch_of(source.batch), *chosen, tl.constexpr(exists))
+    at_once: tl.constexpr
 
 
 class Lists(NamedTuple):
     """The scratch memory of a wave of queries. Its sizes are unspecialised."""
 
-    places: Value  # int64 [queries, tiles, keys]: first << 32 | second, or -1
+    places: Value  # [queries, tiles, keys]: int32, or int64 for first << 32 | second; -1 is no row
     gaps: Value  # int32 [queries, tiles]: whether a tile has a -1
     used: Value  # int32 [queries, 2]: each source's tiles, up to the last that has a row
     first_row: int
@@ -49,14 +52,14 @@ class Lists(NamedTuple):
 
 
 @triton.jit
-def _list_source(selection: Selection, lists: Lists, first_tile: Value) -> Value:
-    query, tiles_at_once = tl.program_id(0), tl.arange(0, _AT_ONCE // lists.keys)
+def _list_source(selection: _Selection, lists: Lists, first_tile: Value) -> Value:
+    query, tiles_at_once = tl.program_id(0), tl.arange(0, selection.at_once // lists.keys)
     row = restored(lists.first_row) + query
     outer, inner, request, start, end, first_key = find_row(selection.batch, row)
     count = end - start if selection.indices is None else restored(selection.k)
     base = query.to(tl.int64) * restored(lists.tiles) + first_tile
     used = tl.zeros_like(tiles_at_once)
-    for first in range(0, count, _AT_ONCE):
+    for first in range(0, count, selection.at_once):
         tiles = first // lists.keys.value + tiles_at_once
         columns = tiles[:, None] * lists.keys + tl.arange(0, lists.keys)[None, :]
         if selection.indices is None:
@@ -67,9 +70,11 @@ def _list_source(selection: Selection, lists: Lists, first_tile: Value) -> Value
         seen = (positions >= 0) & (positions < end)
         positions = positions.to(tl.int32)
         page, slot, seen = find_keys(selection.batch.keys, request, first_key, positions, seen)
-        high = page * restored(selection.steps[0]) + slot * restored(selection.steps[1])
-        low = page * restored(selection.steps[2]) + slot * restored(selection.steps[3])
-        places = tl.where(seen, high.to(tl.int64) << 32 | low, -1)
+        places = page * restored(selection.steps[0]) + slot * restored(selection.steps[1])
+        if len(selection.steps) > 2:
+            second = page * restored(selection.steps[2]) + slot * restored(selection.steps[3])
+            places = places.to(tl.int64) << 32 | second
+        places = tl.where(seen, places, -1)
         begun, found = tiles * lists.keys < count, tl.sum(seen.to(tl.int32), 1)
         tl.store(lists.places + base * lists.keys + columns, places, begun[:, None])
         tl.store(lists.gaps + base + tiles, found < lists.keys, begun)
@@ -78,12 +83,52 @@ def _list_source(selection: Selection, lists: Lists, first_tile: Value) -> Value
 
 
 @triton.jit
-def list_rows(first: Selection, second: Selection, lists: Lists, PDL: tl.constexpr) -> None:
+def _list_rows(
+    first: _Selection, second: _Selection, lists: Lists, SOURCES: tl.constexpr, PDL: tl.constexpr
+) -> None:
     """A program takes one source of one query."""
     wait_for_previous_kernel(PDL)
-    used = tl.cast(0, tl.int32)
+    used = lists.used + 2 * tl.program_id(0)
     if tl.program_id(1) == 0:
-        used = _list_source(first, lists, 0)
-    elif second.exists:
-        used = _list_source(second, lists, restored(lists.second_tile))
-    tl.store(lists.used + 2 * tl.program_id(0) + tl.program_id(1), used)
+        tl.store(used, _list_source(first, lists, 0))
+        if SOURCES == 1:
+            tl.store(used + 1, 0)
+    elif SOURCES > 1:
+        tl.store(used + 1, _list_source(second, lists, restored(lists.second_tile)))
+
+
+def _selection(source: KeySource, steps: tuple[int, ...], keys: int) -> _Selection:
+    # Without indices, `most_rows` depends on a length, which must not cause a compilation.
+    most = source.most_rows if source.indices is not None else source.batch.window or 1024
+    at_once = min(padded(most, max(keys, 128)), _MOST_AT_ONCE)
+    sizes = unspecialised(source.most_rows), tuple(map(unspecialised, steps)), tl.constexpr(at_once)
+    return _Selection(batch_of(source.batch), small_view(source.indices), *sizes)
+
+
+def in_waves(
+    out: Tensor, sources: list[KeySource], steps: list[tuple[int, ...]], keys: int
+) -> Iterator[tuple[Lists, range, int]]:
+    """List as many queries at a time as scratch memory allows. Yield them, and a query's tiles.
+
+    A row's place is one number or two. A source's `steps` say what a page and a row add to the
+    first, and then to the second, so (1, 0, 0, 1) lists the page and the offset.
+    """
+    selections = [_selection(*each, keys) for each in zip(sources, steps, strict=True)]
+    tiles, queries = [ceil_div(x.most_rows, keys) for x in sources], out.shape[:2].numel()
+    dtype, device = torch.int32 if len(steps[0]) == 2 else torch.int64, out.device
+    wave = min(queries, max(1, _WAVE_BYTES // (dtype.itemsize * sum(tiles) * keys)))
+    places = scratch((wave, sum(tiles) * keys), dtype, device)
+    gaps, used = (scratch((wave, n), torch.int32, device) for n in (sum(tiles), 2))
+    # Few queries need a short wait, and many need small programs, of which more fit on the GPU.
+    a_warp = 64 if queries <= 2 * gpu_of(device).multiprocessors else 256
+    warps = max(1, max(x.at_once.value for x in selections) // a_warp)
+    for start in range(0, queries, wave):
+        own = range(start, min(start + wave, queries))
+        sizes = unspecialised(start), unspecialised(sum(tiles)), unspecialised(tiles[0])
+        lists, grid = (
+            Lists(places, gaps, used, *sizes, tl.constexpr(keys)),
+            (len(own), len(sources)),
+        )
+        given = selections[0], selections[-1], lists, len(sources)
+        launch(_list_rows, grid, *given, num_warps=warps, **dependent_launch(device))
+        yield lists, own, sum(tiles)

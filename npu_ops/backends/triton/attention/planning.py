@@ -48,22 +48,6 @@ def in_triton(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
-def in_whole_vectors(query: Tensor) -> bool:
-    """Triton knows a stride's alignment only if it is a multiple of 16 items."""
-    *strides, last = query.stride()
-    return last == 1 and all(x % 16 == 0 for x in (query.data_ptr(), *strides))
-
-
-def is_aligned(rows: Tensor) -> bool:
-    """Whether each row of a cache can be copied 16 bytes at a time."""
-    steps = (
-        n * rows.itemsize
-        for n, size in zip(rows.stride(), rows.shape[:2], strict=False)
-        if size > 1
-    )
-    return rows.stride(3) == 1 and all(x % 16 == 0 for x in (rows.data_ptr(), *steps))
-
-
 def split_keys(out: Tensor, rows: range, blocks_a_row: int, k: int, keys_at_once: int) -> Split:
     (_, _, heads, width), blocks = out.shape, len(rows) * blocks_a_row
     spans = _best_spans(blocks, ceil_div(k, keys_at_once), gpu_of(out.device).multiprocessors)

@@ -1,21 +1,18 @@
 """sparse_attention: chooses a kernel and its tiles, and splits a selection to fill the GPU."""
 
-import importlib
-
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from npu_ops._core.constraints import Sizes, first_reason, unsupported
 from npu_ops.backends.interface import kernel, upcast_fp8
-from npu_ops.backends.triton.attention import flash, planning
-from npu_ops.backends.triton.attention.planning import Split, Tiling, rows_of
-from npu_ops.backends.triton.dependent_launch import dependent_launch
-from npu_ops.backends.triton.launch_cache import launch, scratch
+from npu_ops.backends.triton.attention import flash, on_hopper, planning
+from npu_ops.backends.triton.attention.planning import Tiling, rows_of
+from npu_ops.backends.triton.launch_cache import launch
 from npu_ops.backends.triton.rows import batch_of
-from npu_ops.backends.triton.runtime import gpu_of, has_gluon
+from npu_ops.backends.triton.runtime import gpu_of
 from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view, unspecialised
-from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, SparseCall
+from npu_ops.ops.attention.calls import SPARSE_OPS, SPARSE_OPTIONS, KeySource, SparseCall
+from npu_ops.ops.kv_cache.calls import StoredRows
 
 
 def _unsupported_reason(call: SparseCall) -> str | None:
@@ -38,8 +35,24 @@ def run(call: SparseCall) -> None:
     lse, max_logits, sinks = (small_view(x) for x in (call.lse, call.max_logits, call.sinks))
     width = tl.constexpr(call.value.shape[3])
     results = flash.Results(bulk_view(call.out), lse, max_logits, sinks, width)
-    split = _on_hopper(call) if _suits_hopper(call) else _portably(call, results)
-    planning.merge_spans(call.out, results, split)
+    rows = StoredRows(call.key, call.key_scale, call.key_rope)
+    if (
+        call.query_rope is not None
+        and call.value_is_key
+        and _product_dtype(call) != torch.float32
+        and on_hopper.suits(
+            queries := [call.query, call.query_rope],
+            call.out,
+            call.lse,
+            call.max_logits,
+            call.sinks,
+        )
+        and (cache := on_hopper.mla_cache(rows))
+    ):
+        source = KeySource(call.batch, rows, call.indices)
+        on_hopper.attend(queries, [source], [cache], results, call.scale)
+    else:
+        _portably(call, results)
 
 
 def _product_dtype(call: SparseCall) -> torch.dtype:
@@ -47,7 +60,7 @@ def _product_dtype(call: SparseCall) -> torch.dtype:
     return planning.product_dtype(call.query, operands)
 
 
-def _portably(call: SparseCall, results: flash.Results) -> Split:
+def _portably(call: SparseCall, results: flash.Results) -> None:
     dtype, kv_heads, k = _product_dtype(call), *call.indices.shape[2:]
     tiling = _tiling(call, dtype)
     blocks = kv_heads * ceil_div(call.query.shape[2] // kv_heads, tiling.heads)
@@ -78,84 +91,7 @@ def _portably(call: SparseCall, results: flash.Results) -> Split:
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    return split
-
-
-def _suits_hopper(call: SparseCall) -> bool:
-    key, rope, scales = call.key, call.key_rope, call.key_scale
-    if not has_gluon(gpu_of(call.device)) or rope is None:
-        return False
-
-    def evenly_spaced(x: Tensor) -> bool:
-        one_stride = len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1)
-        return one_stride and planning.is_aligned(x)
-
-    return (
-        (key.shape[2:], rope.shape[3]) == ((1, 512), 64)
-        and key.shape[:2].numel() < 2**31
-        and call.value_is_key
-        and _product_dtype(call) != torch.float32
-        and evenly_spaced(key)
-        and evenly_spaced(rope)
-        and all(
-            x is not None and planning.in_whole_vectors(x) for x in (call.query, call.query_rope)
-        )
-        and (
-            scales is None
-            or (scales.shape[3] == 4 and scales.dtype == torch.float32 and evenly_spaced(scales))
-        )
-        and all(
-            x is None or x.is_contiguous()
-            for x in (call.out, call.lse, call.max_logits, call.sinks)
-        )
-    )
-
-
-def _on_hopper(call: SparseCall) -> Split:
-    hopper_mla = importlib.import_module("npu_ops.backends.triton.attention._hopper_mla")
-    assert call.query_rope is not None
-    (outer, inner, heads, _), k = call.query.shape, call.indices.shape[3]
-    rows, multiprocessors = outer * inner, gpu_of(call.device).multiprocessors
-    splits = planning.split_last_wave(call.out, range(rows), k)
-    cache = (call.key, call.key_rope, call.key_scale)
-    slots, used = (scratch((rows, n), torch.int32, call.device) for n in (k, 1))
-    launch(
-        flash.find_slots,
-        (rows,),
-        batch_of(call.batch),
-        small_view(call.indices),
-        slots,
-        used,
-        unspecialised(k),
-        unspecialised(call.key.shape[1]),
-        2048,
-        **dependent_launch(call.device),
-        num_warps=32 if rows <= 2 * multiprocessors else 8,
-    )
-    for split in splits:
-        launch(
-            hopper_mla.attend,
-            split.grid,
-            *((x, x.stride()) for x in (call.query, call.query_rope)),
-            *cache,
-            slots,
-            used,
-            call.sinks,
-            call.out,
-            call.lse,
-            call.max_logits,
-            *split.partials,
-            call.scale,
-            inner,
-            split.rows.start,
-            k,
-            split.span,
-            heads,
-            tuple(0 if x is None else x.stride(1) for x in cache),
-            launch_pdl=True,
-            num_warps=8,
-        )
-    return splits[-1]
+    planning.merge_spans(call.out, results, split)
 
 
 def _with_rope_split_off(call: SparseCall) -> SparseCall:

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from npu_ops.backends.triton._gluon import barrier, start_copy, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import groups
 from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
-from npu_ops.backends.triton.microscaling import WORDS_A_GROUP, scale_in_word, widened_mxfp4
+from npu_ops.backends.triton.microscaling import WORDS_A_GROUP, scale_in_word, unscaled_mxfp4
 from npu_ops.backends.triton.rows import Batch, Side
 from npu_ops.backends.triton.views import Value, at, restored
 
@@ -54,12 +54,20 @@ def _reordered(rows: Value) -> Value:
 
 
 @gluon.jit
+def _widened_mxfp4(words: Value, scales: Value) -> Value:
+    """As in microscaling.py, with the layouts that Gluon needs."""
+    values = unscaled_mxfp4(words)
+    scales = gl.convert_layout(scales, gl.SliceLayout(2, values.type.layout), assert_trivial=True)
+    return gl.reshape(values * scales.to(gl.bfloat16)[:, :, None], [words.shape[0], _WIDTH])
+
+
+@gluon.jit
 def _widened_keys(tile: Value, scales: Value) -> Value:
     """fp8 becomes float16. MXFP4 becomes bfloat16, and takes its scales here."""
     if tile.dtype == gl.int32:
         own = gl.arange(0, tile.shape[1], gl.SliceLayout(0, _WORDS_TO_WIDEN)) // WORDS_A_GROUP
         words = scales.load(gl.SliceLayout(1, _WORDS_TO_WIDEN))
-        keys = widened_mxfp4(
+        keys = _widened_mxfp4(
             tile.load(_WORDS_TO_WIDEN), scale_in_word(words[:, None], own[None, :])
         )
     else:
@@ -155,7 +163,7 @@ def score(
         channels = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
         own = groups.load_queries(given, form, outer, inner, count, heads, channels)
         if widens:
-            own = _reordered(own if form.is_mxfp4 else own.to(gl.float16))
+            own = _reordered(_widened_mxfp4(*own) if form.is_mxfp4 else own.to(gl.float16))
             queries = gl.allocate_shared_memory(own.dtype, own.shape, _SHARED_HALVES, own)
         else:
             queries = gl.allocate_shared_memory(stored, own.shape, _SHARED_BYTES, own)

@@ -149,7 +149,7 @@ def load_queries(
 ) -> Value:
     """A product's columns are the heads of `count` tokens, side by side.
 
-    For MXFP4, `channels` counts words.
+    For MXFP4, `channels` counts words, and the result is that of `load_mxfp4`.
     """
     tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
     real = (tokens < count) & (heads < form.heads)

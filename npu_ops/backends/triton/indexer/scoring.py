@@ -17,7 +17,13 @@ from npu_ops.backends.triton.dependent_launch import dependent_launch, wait_for_
 from npu_ops.backends.triton.indexer import groups, topk
 from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
 from npu_ops.backends.triton.launch_cache import launch, scratch
-from npu_ops.backends.triton.microscaling import as_words, in_words, load_mxfp4, scales_to_load
+from npu_ops.backends.triton.microscaling import (
+    as_words,
+    in_words,
+    load_mxfp4,
+    scales_to_load,
+    widened_mxfp4,
+)
 from npu_ops.backends.triton.numbers import dot, load_float
 from npu_ops.backends.triton.rows import Batch, batch_of, find_keys
 from npu_ops.backends.triton.runtime import gpu_of, has_gluon
@@ -48,6 +54,8 @@ def _score(
         channels = tl.arange(0, form.padded_width // (8 if form.is_mxfp4 else 1))[None, :]
         tokens = tl.arange(0, form.tokens)[None, :]
         queries = groups.load_queries(given, form, outer, inner, count, columns[:, None], channels)
+        if form.is_mxfp4:
+            queries = widened_mxfp4(*queries)
         factors = groups.load_factors(given, form, outer, inner, count, columns)
         starts, ends = groups.bounds_of(bounds, tokens)
         addresses = scores + tokens * restored(batch.keys.capacity).to(tl.int64)
@@ -62,7 +70,8 @@ def _score(
                 page, slot, present = find_keys(batch.keys, request, first_key, positions, seen)
             if form.is_mxfp4:
                 row = page[:, None], slot[:, None], 0, present[:, None]
-                tile = load_mxfp4(given.key, given.key_scale, *row, channels, form.width)
+                codes = load_mxfp4(given.key, given.key_scale, *row, channels, form.width)
+                tile = widened_mxfp4(*codes)
             else:
                 address = at(given.key, page[:, None], slot[:, None], 0, channels)
                 tile = tl.load(address, present[:, None] & (channels < form.width), other=0.0)

@@ -1,0 +1,218 @@
+"""The softmax warps, which also fetch the query and store each head's statistics."""
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from npu_ops.backends.triton._gluon import barrier, start_copy, wait_for_previous_kernel
+from npu_ops.backends.triton.attention._hopper.jobs import Jobs, query_of, tiles_of
+from npu_ops.backends.triton.attention._hopper.pipeline import (
+    FINISHED,
+    FLOATS,
+    GROUP,
+    HALF,
+    LOADED,
+    QUERY_LOADED,
+    RING,
+    SCORING,
+    TILE,
+    WEIGHTED,
+    WIDTH,
+    Shared,
+    buffer_of,
+    channels,
+    decays_of,
+    in_each_warp,
+    in_ring,
+    signal,
+)
+from npu_ops.backends.triton.attention.flash import LEAST_PEAK, LOG2_OF_E
+from npu_ops.backends.triton.views import Value
+
+_HEADROOM = gl.constexpr(15.0)  # a weight may reach 2 ** this, which float16 holds
+_LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_BY_HEAD = gl.constexpr(gl.SliceLayout(1, _LOGITS))
+_LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def _query_rows(part: Value, tokens: Value, jobs: Jobs, job: Value, layout: gl.constexpr) -> Value:
+    """Return the addresses of a job's heads, and which of them exist."""
+    base, strides = part
+    query, first_head = query_of(jobs, job)
+    row, heads = (
+        jobs.first_row + query,
+        first_head + gl.arange(0, TILE, gl.SliceLayout(1, layout))[:, None],
+    )
+    base += (row // tokens).to(gl.int64) * strides[0] + (row % tokens).to(gl.int64) * strides[1]
+    return base + heads.to(gl.int64) * strides[2], heads < gl.where(job < jobs.count, jobs.heads, 0)
+
+
+@gluon.jit
+def _fetch_query(
+    target: Value, part: Value, tokens: Value, jobs: Jobs, job: Value, FIRST: gl.constexpr
+) -> None:
+    rows, real = _query_rows(part, tokens, jobs, job, FLOATS)
+    start_copy(target, rows + FIRST + channels(target.shape[1], FLOATS), real)
+
+
+@gluon.jit
+def _prefetch_query(part: Value, tokens: Value, jobs: Jobs, job: Value) -> None:
+    """Into the L2 cache."""
+    rows, real = _query_rows(part, tokens, jobs, job, _LINES)
+    code: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    lines = rows + 64 * channels(WIDTH // 64, _LINES)
+    gl.inline_asm_elementwise(code, "=r,l,r", [lines, real.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def _take_query(
+    shared: Shared, resident: Value, query: Value, tokens: Value, jobs: Jobs, job: Value
+) -> Value:
+    """Move its first half to registers, and start to fetch the rest. Return all, group by group."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    barrier()
+    groups = ()
+    for first in gl.static_range(0, HALF, GROUP):
+        groups += (resident[0].slice(first, GROUP, 1).load(gl.DotOperandLayout(0, _LOGITS, 2)),)
+    barrier()
+    _fetch_query(resident[0], query[0], tokens, jobs, job, HALF)
+    if len(query) > 1:
+        _fetch_query(resident[1], query[1], tokens, jobs, job, 0)
+    async_copy.mbarrier_arrive(shared.barriers.index(QUERY_LOADED), increment_count=False)
+    groups += resident[0].slice(0, GROUP, 1), resident[0].slice(GROUP, GROUP, 1)
+    return groups + resident[1:]
+
+
+@gluon.jit
+def _start_logits(
+    shared: Shared, queries: Value, done: Value, tile: Value, QUANTISED: gl.constexpr
+) -> Value:
+    logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
+    for group in gl.static_range(4):
+        buffer, phase = buffer_of(shared, tile, group // 2)
+        if group == 2:
+            mbarrier.wait(shared.barriers.index(QUERY_LOADED), done & 1)
+        if QUANTISED:
+            mbarrier.wait(shared.barriers.index(LOADED + 2 * buffer + group % 2), phase)
+            hopper.fence_async_shared()
+        elif group % 2 == 0:
+            mbarrier.wait(shared.barriers.index(LOADED + buffer), phase)
+        keys = shared.buffers.index(buffer).slice(group % 2 * GROUP, GROUP, 1).permute((1, 0))
+        logits = hopper.warpgroup_mma(
+            queries[group], keys, logits, use_acc=group > 0, is_async=True
+        )
+    if len(queries) > 4:
+        rope = shared.weights.index(in_ring(tile, RING)[0]).permute((1, 0))
+        logits = hopper.warpgroup_mma(queries[4], rope, logits, is_async=True)
+    return logits
+
+
+@gluon.jit
+def _sums_in_threads(weights: Value) -> Value:
+    """[heads, 4], for the four lanes that hold a head's weights."""
+    return gl.sum(gl.sum(gl.reshape(weights, [TILE, 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _weigh(
+    shared: Shared,
+    queries: Value,
+    done: Value,
+    tiles: Value,
+    scale: Value,
+    QUANTISED: gl.constexpr,
+) -> Value:
+    """Weights are relative to a base, which follows the peak only when that has risen far. So the
+    sums seldom need rescaling. Return the peak, and the total and the base relative to it."""
+    peak = gl.full([TILE], -float("inf"), gl.float32, _BY_HEAD)
+    base, totals = peak, _sums_in_threads(gl.zeros([TILE, TILE], gl.float32, _LOGITS))
+    by_head: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
+    for tile in range(tiles[0], tiles[1]):
+        turn, pending = (
+            in_ring(tile, RING)[0],
+            _start_logits(shared, queries, done, tile, QUANTISED),
+        )
+        has_gaps = gl.min(in_each_warp(shared.slots.index(turn))) < 0
+        if not QUANTISED:
+            mbarrier.arrive(shared.barriers.index(SCORING + turn))
+        logits = hopper.warpgroup_mma_wait(0, deps=[pending]) * (scale * LOG2_OF_E)
+        if has_gaps:
+            rows = shared.slots.index(turn).load(gl.SliceLayout(0, _LOGITS))
+            logits = gl.where(rows[None, :] >= 0, logits, -float("inf"))
+        peak = gl.maximum(peak, gl.max(logits, 1))
+        earlier_base, base = base, gl.where(peak > base + _HEADROOM, peak, base)
+        finite_base = gl.where(base == -float("inf"), 0.0, base)
+        decay, weights = gl.exp2(earlier_base - finite_base), gl.exp2(logits - finite_base[:, None])
+        decays_of(shared, tile).store(decay)
+        if len(queries) > 4:
+            barrier()  # no warp reads the rope any more
+        shared.weights.index(turn).store(weights.to(shared.weights.dtype))
+        hopper.fence_async_shared()
+        signal(shared.barriers.index(WEIGHTED + turn))
+        totals *= gl.convert_layout(decay, by_head, assert_trivial=True)[:, None]
+        totals += _sums_in_threads(weights)
+    decay = gl.where(base == peak, 1.0, gl.exp2(base - peak))
+    total = gl.convert_layout(gl.sum(totals, 1), _BY_HEAD, assert_trivial=True) * decay
+    return peak, total, decay
+
+
+@gluon.jit
+def _finish(
+    results: Value, jobs: Jobs, job: Value, peak: Value, total: Value, decay: Value
+) -> Value:
+    """Store the statistics, or what `flash.merge` takes. Return the factors of the heads' sums."""
+    lse, max_logits, sinks, partial_weights = results
+    query, first_head = query_of(jobs, job)
+    heads = first_head + gl.arange(0, TILE, _BY_HEAD)
+    real, place = heads < jobs.heads, query.to(gl.int64) * jobs.heads + heads
+    if partial_weights is not None:
+        place = place * gl.num_programs(1) + gl.program_id(1)
+        gl.store(partial_weights + 2 * place, peak, real)
+        gl.store(partial_weights + 2 * place + 1, total, real)
+        factors = decay
+    else:
+        place += jobs.first_row.to(gl.int64) * jobs.heads
+        empty, no_share = total == 0, gl.where(peak == -float("inf"), 0.0, float("nan"))
+        if lse is not None:
+            gl.store(lse + place, (peak + gl.log2(total)) / LOG2_OF_E, real)
+        if max_logits is not None:
+            gl.store(max_logits + place, gl.where(empty, -float("inf"), peak / LOG2_OF_E), real)
+        if sinks is not None:
+            total += gl.exp2(gl.load(sinks + heads, real).to(gl.float32) * LOG2_OF_E - peak)
+        factors = gl.where(empty, no_share, decay / total)
+    return factors
+
+
+@gluon.jit
+def softmax(
+    shared: Shared,
+    resident: Value,
+    query: Value,
+    tokens: Value,
+    jobs: Jobs,
+    results: Value,
+    scale: Value,
+    QUANTISED: gl.constexpr,
+) -> None:
+    """The previous kernel only lists the rows, so the first query is fetched before it ends."""
+    _fetch_query(resident[0], query[0], tokens, jobs, gl.program_id(0), 0)
+    tile, done = 0, 0
+    for job in range(gl.program_id(0), jobs.count, gl.num_programs(0)):
+        queries = _take_query(shared, resident, query, tokens, jobs, job)
+        _prefetch_query(query[0], tokens, jobs, job + gl.num_programs(0))
+        wait_for_previous_kernel()
+        first, stop, _, in_both = tiles_of(jobs, job)
+        end = tile + (stop - first)
+        peak, total, decay = _weigh(shared, queries, done, (tile, end), scale, QUANTISED)
+        _fetch_query(resident[0], query[0], tokens, jobs, job + gl.num_programs(0), 0)
+        if in_both > 0:  # the last tile in use has a row
+            peak = gl.maximum(peak, LEAST_PEAK)
+        factors = _finish(results, jobs, job, peak, total, decay)
+        shared.slots.index(in_ring(end - 1, RING)[0]).store(factors.to(gl.int32, bitcast=True))
+        signal(shared.barriers.index(FINISHED + (done & 1)))
+        tile, done = end, done + 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)
