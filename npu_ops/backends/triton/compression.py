@@ -42,8 +42,8 @@ from npu_ops.ops.compression.calls import COMPRESS_OPTIONS, CompressCall
 
 _WIDEST, _PROGRAMS_A_MULTIPROCESSOR = 4096, 16
 # A thread has four items of a tile. With more, Triton would move floats and halves between threads.
-_WARPS, _TILE = 2, 256
-_MEMBERS_A_THREAD, _MOST_TOKENS_AT_ONCE = 8, 16
+_WARPS, _TILE = 4, 512
+_MEMBERS_A_THREAD, _MOST_TOKENS_AT_ONCE = 4, 32
 
 
 class _Tokens(NamedTuple):
@@ -283,7 +283,7 @@ def run(call: CompressCall) -> None:
     cache, _ = packed_cache(call.cache, call.power_of_two)
     given = batch, tokens, pooled, norm, cache, side_of(call.cache_pages), call.eps
     grid = stretches, 1 + min(parts, call.ratio, queries.inner)
-    launch(_write, grid, *given, num_warps=max(1, lanes // _TILE), **options)
+    launch(_write, grid, *given, num_warps=max(1, lanes // 256), **options)
 
 
 def _tokens(call: CompressCall) -> _Tokens:

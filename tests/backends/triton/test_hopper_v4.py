@@ -145,3 +145,31 @@ def test_mxfp4_scores(heads, tokens, page_size, kernel):
     given["key_scale"].view(torch.uint8).random_(120, 130)
     score = partial(npu_ops.lightning_indexer_scores, **given)
     testing.assert_scores_close(run_on(kernel, score, {}), score(**REFERENCE))
+
+
+@pytest.mark.parametrize(("heads", "tokens"), [(64, 1), (64, 3), (24, 5)])
+@pytest.mark.parametrize("spread", [3, 40])
+def test_mxfp4_scores_with_fast_rounding(heads, tokens, spread):
+    """A row's scales may lie further apart than fp8 reaches."""
+    shape = {"heads": heads, "page_size": 64, "layout": "TND", "device": "cuda"}
+    given = testing.indexer_inputs([20001, 0, 300], tokens, dtype=torch.uint8, **shape)
+    for name in ("query_scale", "key_scale"):
+        scales = given[name].view(torch.uint8).random_(127 - spread, 128)
+        scales[..., 2] = 125
+    score = partial(npu_ops.lightning_indexer_scores, **given, rounding="fast")
+    testing.assert_scores_close(run_on("hopper", score, {}), score(**REFERENCE), rtol=1e-3)
+
+
+def test_every_mxfp4_code_is_exact_in_fp8_beside_a_larger_group_of_zeros():
+    given = testing.indexer_inputs([16 * 27 + 1], heads=1, dtype=torch.uint8, page_size=None)
+    keys = torch.arange(16 * 27 + 1)
+    given["key"].zero_()[0, :, 0, 21] = keys % 16 * 16
+    given["key_scale"].view(torch.uint8).fill_(130)[0, :, 0, 1] = 130 - keys // 16
+    given["key_scale"].view(torch.uint8)[0, -1, 0, 3] = 0xFF
+    given["query"].fill_(0xB0)
+    for query in (given["query"], given["query"] & 0x7F):
+        own = on_device(given | {"query": query, "rounding": "fast"})
+        expected = npu_ops.lightning_indexer_scores(**own, **REFERENCE)
+        assert expected.count_nonzero() == 7 * 27 + 1
+        actual = npu_ops.lightning_indexer_scores(**own)
+        torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0, equal_nan=True)

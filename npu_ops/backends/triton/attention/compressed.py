@@ -49,7 +49,8 @@ def _portably(call: CompressedCall, results: Results, dtype: torch.dtype) -> Non
     rows = query, *_caches(sources[0].rows, sources[-1].rows, query.chunk.value)
     blocks, steps = ceil_div(heads, tiling.heads), [_PAGE_AND_OFFSET] * len(sources)
     for lists, queries, tiles in listing.in_waves(call.out, sources, steps, tiling.keys):
-        split = planning.split_keys(call.out, queries, blocks, tiles * tiling.keys, tiling.keys)
+        columns = sum(tiles) * tiling.keys
+        split = planning.split_keys(call.out, queries, blocks, columns, tiling.keys)
         launch(
             flash_compressed.attend,
             split.grid,

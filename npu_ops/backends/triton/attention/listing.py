@@ -107,8 +107,8 @@ def _selection(source: KeySource, steps: tuple[int, ...], keys: int) -> _Selecti
 
 def in_waves(
     out: Tensor, sources: list[KeySource], steps: list[tuple[int, ...]], keys: int
-) -> Iterator[tuple[Lists, range, int]]:
-    """List as many queries at a time as scratch memory allows. Yield them, and a query's tiles.
+) -> Iterator[tuple[Lists, range, list[int]]]:
+    """List as many queries at a time as scratch memory allows. Yield them, and each source's tiles.
 
     A row's place is one number or two. A source's `steps` say what a page and a row add to the
     first, and then to the second, so (1, 0, 0, 1) lists the page and the offset.
@@ -131,4 +131,4 @@ def in_waves(
         )
         given = selections[0], selections[-1], lists, len(sources)
         launch(_list_rows, grid, *given, num_warps=warps, **dependent_launch(device))
-        yield lists, own, sum(tiles)
+        yield lists, own, tiles

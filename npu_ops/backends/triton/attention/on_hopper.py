@@ -11,7 +11,6 @@ from npu_ops.backends.triton.attention.planning import HOPPER_TILE
 from npu_ops.backends.triton.launch_cache import launch
 from npu_ops.backends.triton.microscaling import as_words
 from npu_ops.backends.triton.runtime import gpu_of, has_gluon
-from npu_ops.backends.triton.views import unspecialised
 from npu_ops.ops.attention.calls import KeySource
 from npu_ops.ops.kv_cache.calls import StoredRows
 
@@ -98,26 +97,35 @@ def attend(
     """`queries` are the query and, for MLA, its rope."""
     kernel = importlib.import_module(f"{__package__}._hopper.kernel").attend
     out, (_, tokens, heads, _) = results.out.base, queries[0].shape
-    statistics = tuple(
-        None if x is None else x.base for x in (results.lse, results.max_logits, results.sinks)
+    lse, max_logits = (
+        None if x is None else x.base.flatten(0, 1) for x in (results.lse, results.max_logits)
     )
+    sinks = None if results.sinks is None else results.sinks.base
+    if tokens == 1:
+        queries = [x.transpose(0, 1) for x in queries]
+    is_even = all(len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in queries)
     pairs = zip(caches[0].parts, caches[-1].parts, strict=True)
     parts = tuple(None if pair[0] is None else pair for pair in pairs)
     steps, most = [x.steps for x in caches], gpu_of(out.device).multiprocessors
     for lists, rows, tiles in listing.in_waves(out, sources, steps, HOPPER_TILE):
-        for split in planning.split_last_wave(out, rows, tiles * HOPPER_TILE):
+        for split in planning.split_last_wave(out, rows, sum(tiles) * HOPPER_TILE):
             (jobs, spans), (partial_sums, partial_weights) = split.grid, split.partials
-            stays = spans == 1 and tiles <= _MOST_TILES_TO_STAY
+            first, stays = split.rows.start, spans == 1 and sum(tiles) <= _MOST_TILES_TO_STAY
+            statistics = [None if x is None or spans > 1 else x[first:] for x in (lse, max_logits)]
             launch(
                 kernel,
                 (min(jobs, most) if stays else jobs, spans),
                 tuple((x, x.stride()) for x in queries),
                 parts,
-                lists,
-                out if partial_sums is None else partial_sums,
-                (*statistics, partial_weights),
-                scale,
-                *map(unspecialised, (tokens, split.rows.start, jobs)),
+                out.flatten(0, 1)[first:] if partial_sums is None else partial_sums,
+                (*statistics, sinks, partial_weights),
+                scale * flash.LOG2_OF_E.value,
+                *(x[first - rows.start :] for x in (lists.places, lists.used)),
+                sum(tiles),
+                tiles[0],
+                jobs,
+                first,
+                None if is_even else tokens,
                 heads,
                 caches[0].strides,
                 launch_pdl=True,

@@ -11,8 +11,14 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from npu_ops.backends.triton._gluon import barrier, start_copy, wait_for_previous_kernel
 from npu_ops.backends.triton.indexer import groups
+from npu_ops.backends.triton.indexer._hopper_operands import (
+    FP8_GAIN,
+    KEY_LANES,
+    KEY_WARPS,
+    converted_keys,
+    converted_queries,
+)
 from npu_ops.backends.triton.indexer.groups import Form, Operands, Wave
-from npu_ops.backends.triton.microscaling import WORDS_A_GROUP, scale_in_word, unscaled_mxfp4
 from npu_ops.backends.triton.rows import Batch, Side
 from npu_ops.backends.triton.views import Value, at, restored
 
@@ -24,55 +30,10 @@ _SHARED_WORDS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _SHARED_BYTES = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=8, rank=2))
 _SHARED_HALVES = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_KEY_LANES, _KEY_WARPS = [[1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]  # as in a product's result
-# Four neighbouring lanes hold the same two keys. For the results each takes one token, and for
-# widening each takes 32 channels.
+# Four neighbouring lanes hold the same two keys. For the results each takes one token.
 _RESULTS = gl.constexpr(
-    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], *_KEY_LANES], _KEY_WARPS, [], [64, 4])
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], *KEY_LANES], KEY_WARPS, [], [64, 4])
 )
-_TO_WIDEN = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [0, 4], [0, 8], [0, 16], [8, 0]],
-        [[0, 32], [0, 64], *_KEY_LANES],
-        _KEY_WARPS,
-        [],
-        [64, 128],
-    )
-)
-_WORDS_TO_WIDEN = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [8, 0]], [[0, 4], [0, 8], *_KEY_LANES], _KEY_WARPS, [], [64, 16]
-    )
-)
-
-
-@gluon.jit
-def _reordered(rows: Value) -> Value:
-    """So that a thread's 32 channels are those that it must multiply."""
-    pairs = gl.reshape(rows, [rows.shape[0], 4, 16, 2])
-    return gl.reshape(gl.permute(pairs, (0, 2, 1, 3)), rows.shape)
-
-
-@gluon.jit
-def _widened_mxfp4(words: Value, scales: Value) -> Value:
-    """As in microscaling.py, with the layouts that Gluon needs."""
-    values = unscaled_mxfp4(words)
-    scales = gl.convert_layout(scales, gl.SliceLayout(2, values.type.layout), assert_trivial=True)
-    return gl.reshape(values * scales.to(gl.bfloat16)[:, :, None], [words.shape[0], _WIDTH])
-
-
-@gluon.jit
-def _widened_keys(tile: Value, scales: Value) -> Value:
-    """fp8 becomes float16. MXFP4 becomes bfloat16, and takes its scales here."""
-    if tile.dtype == gl.int32:
-        own = gl.arange(0, tile.shape[1], gl.SliceLayout(0, _WORDS_TO_WIDEN)) // WORDS_A_GROUP
-        words = scales.load(gl.SliceLayout(1, _WORDS_TO_WIDEN))
-        keys = _widened_mxfp4(
-            tile.load(_WORDS_TO_WIDEN), scale_in_word(words[:, None], own[None, :])
-        )
-    else:
-        keys = tile.load(_TO_WIDEN).to(gl.float16)
-    return _reordered(keys)
 
 
 @gluon.jit
@@ -130,7 +91,10 @@ def score(
     outer, inner, request, first_key, scores = place
     _, first_tile, stop = keys
     stored: gl.constexpr = given.key.base.dtype.element_ty
-    widens: gl.constexpr = form.is_mxfp4 or (stored != gl.int8 and given.rounding != "fast")
+    fast: gl.constexpr = given.rounding == "fast"
+    widens: gl.constexpr = stored != gl.int8 and not fast
+    converts: gl.constexpr = widens or form.is_mxfp4
+    is_fp8: gl.constexpr = stored == gl.float8e4nv or (form.is_mxfp4 and fast)
     width: gl.constexpr = _WIDTH // 8 if form.is_mxfp4 else _WIDTH  # in stored items
     layout: gl.constexpr = _WORDS if form.is_mxfp4 else _BYTES
     columns: gl.constexpr = form.tokens * form.padded_heads
@@ -162,13 +126,15 @@ def score(
         heads = gl.arange(0, columns, gl.SliceLayout(1, layout))[:, None]
         channels = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
         own = groups.load_queries(given, form, outer, inner, count, heads, channels)
-        if widens:
-            own = _reordered(_widened_mxfp4(*own) if form.is_mxfp4 else own.to(gl.float16))
-            queries = gl.allocate_shared_memory(own.dtype, own.shape, _SHARED_HALVES, own)
-        else:
-            queries = gl.allocate_shared_memory(stored, own.shape, _SHARED_BYTES, own)
         factors = groups.load_factors(
-            given, form, outer, inner, count, gl.arange(0, columns, _LANES)
+            given, form, outer, inner, count, gl.arange(0, columns, _LANES), is_fp8
+        )
+        if converts:
+            own, query_scales = converted_queries(own, form.is_mxfp4, fast)
+            if not widens:
+                factors *= gl.convert_layout(query_scales, _LANES) / (FP8_GAIN * FP8_GAIN)
+        queries = gl.allocate_shared_memory(
+            own.dtype, own.shape, _SHARED_HALVES if widens else _SHARED_BYTES, own
         )
         factors = gl.convert_layout(factors, by_column.type.layout)
         lanes = gl.arange(0, _TILE, gl.SliceLayout(1, _RESULTS))[:, None]
@@ -181,14 +147,14 @@ def score(
         for first in range(first_tile, stop, _TILE):
             async_copy.wait_group(_STAGES - 2)
             barrier()
-            scales = buffers[1].index(buffer).load(gl.SliceLayout(1, _RESULTS))
-            tile = buffers[0].index(buffer)
-            if widens:
-                tile = gl.convert_layout(
-                    _widened_keys(tile, buffers[1].index(buffer)),
-                    gl.DotOperandLayout(0, product, 2),
-                    assert_trivial=True,
-                )
+            tile, stored_scales = buffers[0].index(buffer), buffers[1].index(buffer)
+            if converts:
+                tile, scales = converted_keys(tile, stored_scales, fast)
+                operand: gl.constexpr = gl.DotOperandLayout(0, product, 2 if widens else 4)
+                tile = gl.convert_layout(tile, operand, assert_trivial=True)
+                scales = gl.convert_layout(scales, gl.SliceLayout(1, _RESULTS), assert_trivial=True)
+            else:
+                scales = stored_scales.load(gl.SliceLayout(1, _RESULTS)).to(gl.float32)
             pending = hopper.warpgroup_mma(
                 tile, queries.permute((1, 0)), dots, use_acc=False, is_async=True
             )
@@ -199,10 +165,9 @@ def score(
             )
             page = _find_page(batch.keys, request, ahead + _TILE, stop)
             done = hopper.warpgroup_mma_wait(0, deps=[pending])
-            sums = groups.head_sums(given, form, done, factors, by_column)
+            sums = groups.head_sums(given, form, done, factors, by_column, is_fp8)
             results = _into_lanes(sums, gl.zeros([_TILE, 4], gl.float32, _RESULTS), tokens)
-            if not form.is_mxfp4:
-                results *= scales.to(gl.float32)[:, None]
+            results *= scales[:, None]
             positions = first + lanes
             gl.store(
                 addresses + positions,

@@ -164,7 +164,13 @@ def load_queries(
 
 @triton.jit
 def load_factors(
-    given: Operands, form: Form, outer: Value, inner: Value, count: Value, columns: Value
+    given: Operands,
+    form: Form,
+    outer: Value,
+    inner: Value,
+    count: Value,
+    columns: Value,
+    IS_FP8: tl.constexpr,
 ) -> Value:
     tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
     real = (tokens < count) & (heads < form.heads)
@@ -173,17 +179,19 @@ def load_factors(
         factors *= load_float(at(given.query_scale, outer, inner + tokens, heads), real)
     if given.rounding == "ascend":
         factors = factors.to(tl.float16).to(tl.float32) * 2048
-    elif given.key.base.dtype.element_ty == tl.float8e4nv:
+    elif IS_FP8:
         factors *= 0.5  # for head_sums
     return factors
 
 
 @triton.jit
-def head_sums(given: Operands, form: Form, dots: Value, factors: Value, columns: Value) -> Value:
+def head_sums(
+    given: Operands, form: Form, dots: Value, factors: Value, columns: Value, IS_FP8: tl.constexpr
+) -> Value:
     """From [tile, columns] to [tile, tokens]."""
     if dots.dtype == tl.int32:
         active = tl.maximum(dots, 0).to(tl.float32)
-    elif given.key.base.dtype.element_ty == tl.float8e4nv and given.rounding != "ascend":
+    elif IS_FP8 and given.rounding != "ascend":
         active = dots + tl.abs(dots)  # at twice the rate of a maximum, and fp8 has no infinity
     else:
         active = tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL)

@@ -49,6 +49,7 @@ def _score(
     place, count, bounds, keys = groups.plan(batch, form, scores, ranges, wave, tl.arange(0, 128))
     outer, inner, request, first_key, scores = place
     start, first_tile, stop = keys
+    is_fp8: tl.constexpr = given.key.base.dtype.element_ty == tl.float8e4nv
     if first_tile < stop:
         columns, lanes = tl.arange(0, form.tokens * form.padded_heads), tl.arange(0, form.tile)
         channels = tl.arange(0, form.padded_width // (8 if form.is_mxfp4 else 1))[None, :]
@@ -56,7 +57,7 @@ def _score(
         queries = groups.load_queries(given, form, outer, inner, count, columns[:, None], channels)
         if form.is_mxfp4:
             queries = widened_mxfp4(*queries)
-        factors = groups.load_factors(given, form, outer, inner, count, columns)
+        factors = groups.load_factors(given, form, outer, inner, count, columns, is_fp8)
         starts, ends = groups.bounds_of(bounds, tokens)
         addresses = scores + tokens * restored(batch.keys.capacity).to(tl.int64)
         for first in range(first_tile, stop, form.tile):
@@ -78,7 +79,7 @@ def _score(
                 if given.key_scale is not None:
                     scales = load_float(at(given.key_scale, page, slot), present)
             dots = dot(tile, tl.trans(queries), None, given.rounding == "fast")
-            results = groups.head_sums(given, form, dots, factors, columns)
+            results = groups.head_sums(given, form, dots, factors, columns, is_fp8)
             if given.key_scale is not None and not form.is_mxfp4:
                 results *= scales[:, None]
             results = groups.as_stored(results, present[:, None], ranges is not None)
@@ -196,9 +197,10 @@ class _Kernel(NamedTuple):
 def _kernel_for(inputs: IndexerInputs, form: Form) -> _Kernel:
     key, gpu, tile = inputs.key, gpu_of(inputs.key.device), form.tile.value
     columns = form.tokens.value * form.padded_heads.value
-    widens = inputs.format == MXFP4 or (key.dtype != torch.int8 and inputs.rounding != "fast")
+    widens = key.dtype != torch.int8 and inputs.rounding != "fast"
+    converts = widens or inputs.format == MXFP4
     if _suits_hopper(inputs):
-        resident = (5 if columns <= 64 else 4) - widens  # the most that leave it enough registers
+        resident = (5 if columns <= 64 else 4) - converts  # the most that leave it enough registers
         registers = _REGISTERS // resident // 8 * 8
         hopper = importlib.import_module(f"{__package__}._hopper")
         start = partial(launch, hopper.score, launch_pdl=True, num_warps=4, maxnreg=registers)

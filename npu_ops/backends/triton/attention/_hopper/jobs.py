@@ -10,21 +10,30 @@ from npu_ops.backends.triton.views import Value
 
 
 class Jobs(NamedTuple):
-    """Those of one launch. The grid's second axis splits each one's tiles."""
+    """Those of one launch. All are constants or the kernel's arguments, and take no registers."""
 
     count: Value
-    first_row: Value
-    places: Value  # as in listing.Lists, from the first row on
+    places: Value  # as in listing.Lists, from the launch's first query on
     used: Value
     tiles: Value
     second_tile: Value
-    heads: gl.constexpr
+    heads: Value
+    are_split: Value  # by the grid's second axis, which shares out each one's tiles
+
+
+@gluon.jit
+def afresh(x: Value) -> Value:
+    """Make the compiler work out again what depends on x, and not keep that from job to job.
+
+    The registers are full, and a spilled value takes as long to come back as a row.
+    """
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
 
 
 @gluon.jit
 def query_of(jobs: Jobs, job: Value) -> Value:
     """Return the query, counted from the launch's first, and the job's first head."""
-    blocks: gl.constexpr = (jobs.heads + TILE - 1) // TILE
+    blocks = gl.cdiv(jobs.heads, TILE)
     return job // blocks, job % blocks * TILE
 
 
@@ -35,6 +44,9 @@ def tiles_of(jobs: Jobs, job: Value) -> Value:
     used, exists = jobs.used + 2 * query_of(jobs, job)[0], job < jobs.count
     in_first = gl.load(used, exists, 0)
     in_both = in_first + gl.load(used + 1, exists, 0)
-    span = gl.cdiv(in_both, gl.num_programs(1))
-    first = gl.program_id(1) * span
-    return first, first + gl.maximum(gl.minimum(span, in_both - first), 1), in_first, in_both
+    first, count = gl.to_tensor(0), in_both
+    if jobs.are_split:
+        span = gl.cdiv(in_both, gl.num_programs(1))
+        first = gl.program_id(1) * span
+        count = gl.minimum(span, in_both - first)
+    return first, first + gl.maximum(count, 1), in_first, in_both

@@ -101,11 +101,9 @@ def _free_buffer(shared: Shared, turn: Value, half: gl.constexpr) -> Value:
 @gluon.jit
 def load_floats(shared: Shared, jobs: Jobs, parts: Value, STRIDES: gl.constexpr) -> None:
     wait_for_previous_kernel()
-    coming, cursor = _next_tile(jobs, _start_job(jobs, gl.program_id(0)))
+    tile, cursor = _next_tile(jobs, _start_job(jobs, gl.program_id(0)))
     turn = 0
-    while coming.exists:
-        tile = coming
-        coming, cursor = _next_tile(jobs, cursor)
+    while tile.exists:
         for half in gl.static_range(2):
             buffer = _free_buffer(shared, turn, half)
             loaded = shared.barriers.index(LOADED + buffer)
@@ -114,6 +112,7 @@ def load_floats(shared: Shared, jobs: Jobs, parts: Value, STRIDES: gl.constexpr)
                 _publish(shared, parts[1], tile, turn, STRIDES[1])
             async_copy.mbarrier_arrive(loaded, increment_count=False)
             signal(loaded)
+        tile, cursor = _next_tile(jobs, cursor)
         turn += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -165,11 +164,9 @@ def load_quantised(
     _publish(shared, None if is_v4 else parts[1], first, 0, STRIDES[1])
     for group in gl.static_range(4):
         _stage(staging, parts, first, group, STRIDES)
-    coming, cursor = _next_tile(jobs, cursor)
+    following, cursor = _next_tile(jobs, cursor)
     turn, is_staged = 0, first.exists
     while is_staged:
-        following = coming
-        coming, cursor = _next_tile(jobs, cursor)
         async_copy.wait_group(2)
         barrier()
         scales, words = dequantise.load_scales(staging[4]), staging[0].load(dequantise.WORDS)
@@ -190,4 +187,5 @@ def load_quantised(
                 _publish(shared, None if is_v4 else parts[1], following, turn + 1, STRIDES[1])
             _stage(staging, parts, following, group, STRIDES)
         turn, is_staged = turn + 1, following.exists
+        following, cursor = _next_tile(jobs, cursor)
     async_copy.wait_group(0)

@@ -1,12 +1,13 @@
 """The summing warps, which also store the output."""
 
 import triton.experimental.gluon.language as gl
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from npu_ops.backends.triton._gluon import barrier, wait_for_previous_kernel
-from npu_ops.backends.triton.attention._hopper.jobs import Jobs, query_of, tiles_of
+from npu_ops.backends.triton.attention._hopper.jobs import Jobs, afresh, query_of, tiles_of
 from npu_ops.backends.triton.attention._hopper.pipeline import (
     FINISHED,
     FREE,
@@ -71,30 +72,26 @@ def _sum_values(shared: Shared, first_tile: Value, end: Value, QUANTISED: gl.con
 
 
 @gluon.jit
-def _store(
-    out: Value, jobs: Jobs, job: Value, sums: Value, factors: Value, IS_PARTIAL: gl.constexpr
-) -> None:
-    layout: gl.constexpr = _SUMS if IS_PARTIAL else _IN_EIGHTS
+def _store(out: Value, jobs: Jobs, job: Value, sums: Value, factors: Value) -> None:
+    is_partial: gl.constexpr = out.dtype.element_ty == gl.float32
+    layout: gl.constexpr = _SUMS if is_partial else _IN_EIGHTS
     query, first_head = query_of(jobs, job)
-    heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, layout))[:, None]
-    if IS_PARTIAL:
-        rows = (query.to(gl.int64) * jobs.heads + heads) * gl.num_programs(1) + gl.program_id(1)
-    else:
-        rows = (jobs.first_row + query).to(gl.int64) * jobs.heads + heads
+    heads = first_head + afresh(gl.arange(0, TILE, gl.SliceLayout(1, layout)))[:, None]
+    rows = query.to(gl.int64) * jobs.heads + heads
+    if is_partial:
+        rows = rows * gl.num_programs(1) + gl.program_id(1)
     for half in gl.static_range(2):
         own = (sums[half] * factors[:, None]).to(out.dtype.element_ty)
-        if not IS_PARTIAL:
+        if not is_partial:
             own = gl.convert_layout(gl.convert_layout(own, _IN_FOURS), _IN_EIGHTS)
         gl.store(out + rows * WIDTH + channels(HALF, layout) + half * HALF, own, heads < jobs.heads)
 
 
 @gluon.jit
-def sum_values(
-    shared: Shared, jobs: Jobs, out: Value, IS_PARTIAL: gl.constexpr, QUANTISED: gl.constexpr
-) -> None:
+def sum_values(shared: Shared, jobs: Jobs, out: Value, QUANTISED: gl.constexpr) -> None:
     wait_for_previous_kernel()
     tile, done = 0, 0
-    for job in range(gl.program_id(0), jobs.count, gl.num_programs(0)):
+    for job in tl.range(gl.program_id(0), jobs.count, gl.num_programs(0), disable_licm=True):
         first, stop, _, _ = tiles_of(jobs, job)
         end = tile + (stop - first)
         sums = _sum_values(shared, tile, end, QUANTISED)
@@ -102,5 +99,5 @@ def sum_values(
         mbarrier.wait(shared.barriers.index(FINISHED + turn), phase)
         factors = shared.slots.index(in_ring(end - 1, RING)[0]).load(gl.SliceLayout(1, _SUMS))
         signal(shared.barriers.index(FREE + buffer_of(shared, end - 1, 1)[0]))
-        _store(out, jobs, job, sums, factors.to(gl.float32, bitcast=True), IS_PARTIAL)
+        _store(out, jobs, job, sums, factors.to(gl.float32, bitcast=True))
         tile, done = end, done + 1
