@@ -48,7 +48,7 @@ def _portably(call: CompressedCall, results: Results, dtype: torch.dtype) -> Non
     query = rows_of(call.query) if dtype == torch.float32 else rows_of(call.query, None, lanes)
     rows = query, *_caches(sources[0].rows, sources[-1].rows, query.chunk.value)
     blocks, steps = ceil_div(heads, tiling.heads), [_PAGE_AND_OFFSET] * len(sources)
-    for lists, queries, tiles in listing.in_waves(call.out, sources, steps, tiling.keys):
+    for lists, queries, tiles in listing.in_waves(call.out, sources, steps, tiling.keys, True):
         columns = sum(tiles) * tiling.keys
         split = planning.split_keys(call.out, queries, blocks, columns, tiling.keys)
         launch(

@@ -43,7 +43,7 @@ class Lists(NamedTuple):
     """The scratch memory of a wave of queries. Its sizes are unspecialised."""
 
     places: Value  # [queries, tiles, keys]: int32, or int64 for first << 32 | second; -1 is no row
-    gaps: Value  # int32 [queries, tiles]: whether a tile has a -1
+    gaps: Value | None  # int32 [queries, tiles]: whether a tile has a -1
     used: Value  # int32 [queries, 2]: each source's tiles, up to the last that has a row
     first_row: int
     tiles: int
@@ -58,7 +58,7 @@ def _list_source(selection: _Selection, lists: Lists, first_tile: Value) -> Valu
     outer, inner, request, start, end, first_key = find_row(selection.batch, row)
     count = end - start if selection.indices is None else restored(selection.k)
     base = query.to(tl.int64) * restored(lists.tiles) + first_tile
-    used = tl.zeros_like(tiles_at_once)
+    used = tl.zeros([tiles_at_once.shape[0], lists.keys], tl.int32)
     for first in range(0, count, selection.at_once):
         tiles = first // lists.keys.value + tiles_at_once
         columns = tiles[:, None] * lists.keys + tl.arange(0, lists.keys)[None, :]
@@ -75,10 +75,11 @@ def _list_source(selection: _Selection, lists: Lists, first_tile: Value) -> Valu
             second = page * restored(selection.steps[2]) + slot * restored(selection.steps[3])
             places = places.to(tl.int64) << 32 | second
         places = tl.where(seen, places, -1)
-        begun, found = tiles * lists.keys < count, tl.sum(seen.to(tl.int32), 1)
+        begun = tiles * lists.keys < count
         tl.store(lists.places + base * lists.keys + columns, places, begun[:, None])
-        tl.store(lists.gaps + base + tiles, found < lists.keys, begun)
-        used = tl.where(found > 0, tiles + 1, used)
+        if lists.gaps is not None:
+            tl.store(lists.gaps + base + tiles, tl.sum(seen.to(tl.int32), 1) < lists.keys, begun)
+        used = tl.where(seen, tiles[:, None] + 1, used)
     return tl.max(used)
 
 
@@ -106,7 +107,11 @@ def _selection(source: KeySource, steps: tuple[int, ...], keys: int) -> _Selecti
 
 
 def in_waves(
-    out: Tensor, sources: list[KeySource], steps: list[tuple[int, ...]], keys: int
+    out: Tensor,
+    sources: list[KeySource],
+    steps: list[tuple[int, ...]],
+    keys: int,
+    marks_gaps: bool = False,
 ) -> Iterator[tuple[Lists, range, list[int]]]:
     """List as many queries at a time as scratch memory allows. Yield them, and each source's tiles.
 
@@ -118,9 +123,10 @@ def in_waves(
     dtype, device = torch.int32 if len(steps[0]) == 2 else torch.int64, out.device
     wave = min(queries, max(1, _WAVE_BYTES // (dtype.itemsize * sum(tiles) * keys)))
     places = scratch((wave, sum(tiles) * keys), dtype, device)
-    gaps, used = (scratch((wave, n), torch.int32, device) for n in (sum(tiles), 2))
+    gaps = scratch((wave, sum(tiles)), torch.int32, device) if marks_gaps else None
+    used = scratch((wave, 2), torch.int32, device)
     # Few queries need a short wait, and many need small programs, of which more fit on the GPU.
-    a_warp = 64 if queries <= 2 * gpu_of(device).multiprocessors else 256
+    a_warp = 64 if queries <= gpu_of(device).multiprocessors // 2 else 256
     warps = max(1, max(x.at_once.value for x in selections) // a_warp)
     for start in range(0, queries, wave):
         own = range(start, min(start + wave, queries))

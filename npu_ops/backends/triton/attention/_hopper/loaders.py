@@ -112,8 +112,9 @@ def load_floats(shared: Shared, jobs: Jobs, parts: Value, STRIDES: gl.constexpr)
                 _publish(shared, parts[1], tile, turn, STRIDES[1])
             async_copy.mbarrier_arrive(loaded, increment_count=False)
             signal(loaded)
-        tile, cursor = _next_tile(jobs, cursor)
-        turn += 1
+            if half == 0:
+                coming, cursor = _next_tile(jobs, cursor)
+        tile, turn = coming, turn + 1
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -186,6 +187,7 @@ def load_quantised(
             if group == 2:
                 _publish(shared, None if is_v4 else parts[1], following, turn + 1, STRIDES[1])
             _stage(staging, parts, following, group, STRIDES)
-        turn, is_staged = turn + 1, following.exists
-        following, cursor = _next_tile(jobs, cursor)
+            if group == 2:
+                coming, cursor = _next_tile(jobs, cursor)
+        turn, is_staged, following = turn + 1, following.exists, coming
     async_copy.wait_group(0)

@@ -19,7 +19,6 @@ from npu_ops.backends.triton.attention._hopper.pipeline import (
     SCORING,
     TILE,
     WEIGHTED,
-    WIDTH,
     Shared,
     buffer_of,
     channels,
@@ -34,7 +33,6 @@ from npu_ops.backends.triton.views import Value
 _HEADROOM = gl.constexpr(15.0)  # a weight may reach 2 ** this, which float16 holds
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _BY_HEAD = gl.constexpr(gl.SliceLayout(1, _LOGITS))
-_LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 _SHARE = gl.constexpr(
     "{ .reg .pred p; .reg .f32 x; mov.f32 $0, $1; setp.gt.f32 p, $1, $2;"
     "vote.sync.any.pred p, p, -1; @!p bra.uni DONE;"
@@ -44,34 +42,23 @@ _SHARE = gl.constexpr(
 
 
 @gluon.jit
-def _query_rows(part: Value, tokens: Value, jobs: Jobs, job: Value, layout: gl.constexpr) -> Value:
-    """Return the addresses of a job's heads, and which of them exist."""
+def _fetch_query(
+    target: Value, part: Value, tokens: Value, jobs: Jobs, job: Value, FIRST: gl.constexpr
+) -> None:
+    """`tokens` has the launch's first query and, unless all are evenly spaced, a request's."""
     base, strides = part
     query, first_head = query_of(jobs, afresh(job))
-    heads = first_head + afresh(gl.arange(0, TILE, gl.SliceLayout(1, layout)))[:, None]
+    heads = first_head + afresh(gl.arange(0, TILE, gl.SliceLayout(1, FLOATS)))[:, None]
     if len(tokens) == 1:
         base += (tokens[0] + query).to(gl.int64) * strides[1]
     else:
         row, count = (tokens[0] + query).to(gl.uint32), afresh(tokens[1]).to(gl.uint32)
         base += (row // count).to(gl.int64) * strides[0] + (row % count).to(gl.int64) * strides[1]
-    return base + heads.to(gl.int64) * strides[2], heads < gl.where(job < jobs.count, jobs.heads, 0)
-
-
-@gluon.jit
-def _fetch_query(
-    target: Value, part: Value, tokens: Value, jobs: Jobs, job: Value, FIRST: gl.constexpr
-) -> None:
-    rows, real = _query_rows(part, tokens, jobs, job, FLOATS)
+    rows, real = (
+        base + heads.to(gl.int64) * strides[2],
+        heads < gl.where(job < jobs.count, jobs.heads, 0),
+    )
     start_copy(target, rows + FIRST + channels(target.shape[1], FLOATS), real)
-
-
-@gluon.jit
-def _prefetch_query(part: Value, tokens: Value, jobs: Jobs, job: Value) -> None:
-    """Into the L2 cache."""
-    rows, real = _query_rows(part, tokens, jobs, job, _LINES)
-    code: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
-    lines = rows + 64 * channels(WIDTH // 64, _LINES)
-    gl.inline_asm_elementwise(code, "=r,l,r", [lines, real.to(gl.int32)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -99,6 +86,7 @@ def _take_query(
 def _start_logits(
     shared: Shared, queries: Value, done: Value, tile: Value, QUANTISED: gl.constexpr
 ) -> Value:
+    """Also return whether a row of the tile is missing."""
     # The compiler cannot tell that this is 0. Otherwise it would keep 32 addresses in registers.
     only = tile >> 31
     half, logits = queries[2].index(only), gl.zeros([TILE, TILE], gl.float32, _LOGITS)
@@ -112,12 +100,16 @@ def _start_logits(
             hopper.fence_async_shared()
         elif group % 2 == 0:
             mbarrier.wait(shared.barriers.index(LOADED + buffer), phase)
+        if group == 0:  # later it would wait for the products, which keep shared memory busy
+            slots = in_each_warp(shared.slots.index(in_ring(tile, RING)[0]))
         keys = shared.buffers.index(buffer).slice(group % 2 * GROUP, GROUP, 1).permute((1, 0))
         logits = hopper.warpgroup_mma(groups[group], keys, logits, use_acc=group > 0, is_async=True)
     if len(queries) > 3:
         rope = shared.weights.index(in_ring(tile, RING)[0]).permute((1, 0))
         logits = hopper.warpgroup_mma(queries[3].index(only), rope, logits, is_async=True)
-    return logits
+    if not QUANTISED:
+        mbarrier.arrive(shared.barriers.index(SCORING + in_ring(tile, RING)[0]))
+    return logits, gl.min(slots) < 0
 
 
 @gluon.jit
@@ -161,13 +153,8 @@ def _weigh(
     by_head: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
     for count in range(tiles[0], tiles[1]):
         tile = afresh(count)
-        turn, pending = (
-            in_ring(tile, RING)[0],
-            _start_logits(shared, queries, done, tile, QUANTISED),
-        )
-        has_gaps = gl.min(in_each_warp(shared.slots.index(turn))) < 0
-        if not QUANTISED:
-            mbarrier.arrive(shared.barriers.index(SCORING + turn))
+        turn = in_ring(tile, RING)[0]
+        pending, has_gaps = _start_logits(shared, queries, done, tile, QUANTISED)
         logits = hopper.warpgroup_mma_wait(0, deps=[pending]) * scale
         if has_gaps:
             rows = shared.slots.index(turn).load(gl.SliceLayout(0, _LOGITS))
@@ -180,7 +167,6 @@ def _weigh(
         if len(queries) > 3:
             barrier()  # no warp reads the rope any more
         shared.weights.index(turn).store(weights.to(shared.weights.dtype))
-        hopper.fence_async_shared()
         signal(shared.barriers.index(WEIGHTED + turn))
         totals *= gl.convert_layout(decay, by_head, assert_trivial=True)[:, None]
         totals += _sums_in_threads(weights)
@@ -234,7 +220,6 @@ def softmax(
     for job in tl.range(gl.program_id(0), jobs.count, gl.num_programs(0), disable_licm=True):
         first, stop, _, in_both = tiles_of(jobs, job)
         queries = _take_query(shared, resident, query, tokens, jobs, job)
-        _prefetch_query(query[0], tokens, jobs, job + gl.num_programs(0))
         end = tile + (stop - first)
         peak, total, decay = _weigh(shared, queries, done, (tile, end), scale, QUANTISED)
         _fetch_query(resident[0].index(0), query[0], tokens, jobs, job + gl.num_programs(0), 0)

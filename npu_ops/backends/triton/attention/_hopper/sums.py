@@ -53,6 +53,7 @@ def _sum_values(shared: Shared, first_tile: Value, end: Value, QUANTISED: gl.con
         weights, decays = shared.weights.index(turn), decays_of(shared, tile)
         first, second = buffer_of(shared, tile, 0)[0], buffer_of(shared, tile, 1)[0]
         mbarrier.wait(barriers.index(WEIGHTED + turn), phase)
+        hopper.fence_async_shared()  # here, since the warps that wrote the weights have less time
         if gl.max((in_each_warp(decays) != 1).to(gl.int32)) != 0:
             decay = decays.load(gl.SliceLayout(1, _SUMS))[:, None]
             low, high = low * decay, high * decay
