@@ -28,8 +28,14 @@ ATTENTIONS = (
     (1, 4096, 64, 512, False),
     (1, 4096, 128, 1024, False),
 )
-# Requests, tokens, and the context's tokens in units of 1024.
-INDEXERS = (1, 1, 1024), (16, 1, 128), (64, 1, 256), (64, 2, 256), (1, 2048, 128)
+# Requests, tokens, the context's tokens in units of 1024, and the rounding.
+INDEXERS = (
+    *(
+        (*x, "fast")
+        for x in ((1, 1, 1024), (16, 1, 128), (64, 1, 256), (64, 2, 256), (1, 2048, 128))
+    ),
+    *((*x, "fp32") for x in ((64, 1, 256), (1, 2048, 128))),
+)
 
 
 def _packed_cache(format: str, rows: int, width: int) -> tuple[Tensor, npu_ops.PackedViews]:
@@ -79,12 +85,14 @@ def attention_case(
     return partial(npu_ops.compressed_attention, query, caches[0], _SCALE, **given), baselines
 
 
-def indexer_case(requests: int, tokens: int, context: int, k: int = 512) -> Case:
+def indexer_case(
+    requests: int, tokens: int, context: int, k: int = 512, rounding: str = "fast"
+) -> Case:
     """DeepGEMM has FP4 only on Blackwell, so the baseline is our own kernel for fp8."""
     keys, query = context // _RATIO, torch.randn(requests, tokens, _INDEX_HEADS, _INDEX_WIDTH)
     given: dict[str, Any] = {"weights": torch.randn(query.shape[:3]), "compress_ratio": _RATIO}
     given |= {"block_table": shuffled_table(requests, keys), "top_k": k, "sorted": False}
-    given |= {"key_lens": torch.full((requests,), context, dtype=torch.int32), "rounding": "fast"}
+    given |= {"key_lens": torch.full((requests,), context, dtype=torch.int32), "rounding": rounding}
 
     def select(format: str, query: Tensor, scale: Tensor | None) -> Work:
         values, scales, _ = _packed_cache(format, requests * keys, _INDEX_WIDTH)[1]
@@ -131,9 +139,10 @@ def attention_suite(seconds: float) -> Iterator[Result]:
 
 
 def indexer_suite(seconds: float) -> Iterator[Result]:
-    for requests, tokens, context in INDEXERS:
-        work = f"{requests} x {tokens} tokens x {context // _RATIO}K MXFP4 keys, ratio {_RATIO}"
-        yield _timed(work, partial(indexer_case, requests, tokens, context << 10), seconds)
+    for requests, tokens, context, rounding in INDEXERS:
+        work = f"{requests} x {tokens} tokens x {context // _RATIO}K MXFP4 keys, {rounding}"
+        case = partial(indexer_case, requests, tokens, context << 10, rounding=rounding)
+        yield _timed(work, case, seconds)
 
 
 def compressor_suite(seconds: float) -> Iterator[Result]:

@@ -1,14 +1,17 @@
 """Has Triton compile each launch for a GPU that is not there, in place of running it.
 
-It prints how many kernels there are after each of several lengths, and then after other forms.
-With `--resources`, it prints what DeepSeek-V4's kernels take of a multiprocessor instead.
+It prints as JSON how many kernels there are after each of several lengths, and which files the
+kernels of some other forms come from. With `--resources`, it prints what each of those takes of a
+multiprocessor instead.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -73,12 +76,12 @@ def launch_all(keys, tokens):
     npu_ops.indexer_prolog(*inputs, *torch.ones(2, 128), *caches, slots)
 
 
-def attend_as_v4(format, keys, tokens, heads=64, k=512):
+def attend_as_v4(format, keys, tokens, heads=64, k=512, dtype=torch.bfloat16):
     pages = -(-keys // 64)
     cache = empty_packed_cache(format, 1, 64) if format else torch.zeros(1, 64, 1, 512).bfloat16()
     table = torch.zeros(1, pages, dtype=torch.int32)
     npu_ops.compressed_attention(
-        torch.zeros(1, tokens, heads, 512, dtype=torch.bfloat16),
+        torch.zeros(1, tokens, heads, 512, dtype=dtype),
         cache,
         0.1,
         compressed=cache,
@@ -114,33 +117,53 @@ def resources(kernel):
     return f"{usage[1]} registers, {usage[2]} bytes of stack, {kernel.metadata.shared} shared"
 
 
+def score_mxfp4(page_size, rounding):
+    given = testing.indexer_inputs([300], 2, dtype=torch.uint8, page_size=page_size)
+    npu_ops.lightning_indexer_scores(**given, rounding=rounding)
+
+
+def attend_as_v32(cache_dtype):
+    given = stored([mla_request(140, 132, heads=64, cache_dtype=cache_dtype)], "TND", 64)
+    given = packed(given, "flashmla") if cache_dtype else given | {"value": given["key"]}
+    npu_ops.sparse_attention(**given, scale=0.1, sinks=torch.zeros(64), return_lse=True)
+
+
+FORMS = {
+    "top-k of 128K": partial(npu_ops.topk, torch.ones(1, 1 << 17), 2048),
+    "top-k of 256K": partial(npu_ops.topk, torch.ones(1, 1 << 18), 2048),
+    "MXFP4, fast": partial(score_mxfp4, 64, "fast"),
+    "MXFP4 in small pages": partial(score_mxfp4, 16, "fp32"),
+    "V3.2, packed": partial(attend_as_v32, FP8),
+    "V3.2, floats": partial(attend_as_v32, None),
+    "V4, FlashMLA's rows": partial(attend_as_v4, "flashmla_v4", 8192, 132),
+    "V4, Ascend's rows": partial(attend_as_v4, "ascend_v4", 8192, 1),
+    "V4, floats": partial(attend_as_v4, None, 8192, 132),
+    "V4, in float32": partial(attend_as_v4, "flashmla_v4", 8192, 1, dtype=torch.float32),
+}
+
+
+def kernels_of(launch):
+    compiled.clear()
+    launch()
+    return list(compiled.values())
+
+
 def print_resources():
-    def show(title, launch, *arguments):
-        compiled.clear()
-        launch(*arguments)
-        print(title, *(f"  {x.name}: {resources(x)}" for x in compiled.values()), sep="\n")
-
-    show("A step", launch_v4, 8192, 17)
-    for format in ("flashmla_v4", None):
-        for heads, k in ((64, 512), (128, 1024)):
-            for tokens in (1, 132):
-                title = f"{tokens} x {heads} heads, 128 + {k} rows of {format or 'bfloat16'}"
-                show(title, attend_as_v4, format, 8192, tokens, heads, k)
+    for title, launch in FORMS.items():
+        print(title, *(f"  {x.name}: {resources(x)}" for x in kernels_of(launch)), sep="\n")
 
 
-def print_counts():
+def print_report():
+    counts = []
     for lengths in ((300, 17), (257, 16), (384, 17)):
         launch_all(*lengths)
         launch_v4(*lengths)
-        print(len(compiled))
-    for keys in (1 << 17, 1 << 18):  # Hopper's kernel, and the portable one
-        npu_ops.topk(torch.ones(1, keys), 2048)
-    given = stored([mla_request(9, 1, heads=16)], "TND", 64)
-    npu_ops.sparse_attention(**given, scale=0.1)
-    print(len(compiled))
+        counts.append(len(compiled))
+    files = {title: [x.src.fn.module for x in kernels_of(run)] for title, run in FORMS.items()}
+    print(json.dumps({"counts": counts, "files": files}))
 
 
 if __name__ == "__main__":
     install()
     os.environ["NPU_OPS_BACKEND"] = "triton"
-    (print_resources if "--resources" in sys.argv else print_counts)()
+    (print_resources if "--resources" in sys.argv else print_report)()

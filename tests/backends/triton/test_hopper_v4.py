@@ -9,6 +9,7 @@ import torch
 import npu_ops
 from npu_ops import PackedViews, testing
 from npu_ops.backends.triton import runtime
+from npu_ops.compat import flash_mla
 from npu_ops.ops.kv_cache.write_packed import empty_packed_cache
 
 from support.inputs.device_v4 import REFERENCE, attention_inputs, on_device
@@ -68,6 +69,26 @@ def test_every_entry_or_the_window_alone(format, window_size):
     for name in ("compressed", "block_table", "compress_ratio", "sinks"):
         del given[name]
     assert_attends_as_reference(given)
+
+
+@pytest.mark.parametrize("format", FORMATS[::2])
+def test_a_program_takes_many_jobs_of_no_tile_and_of_several(format):
+    given = attention_inputs(format, [700, 0, 64, 2000], 700, 128, 4, 150)
+    given["indices"][:, ::3, :, 20:] = -1
+    assert_attends_as_reference(given)
+    first, *later = (npu_ops.compressed_attention(**given)[0] for _ in range(20))
+    assert all(torch.equal(first, x) for x in later)
+
+
+def test_flashmlas_prefill_on_rows_with_no_rope_of_their_own():
+    with torch.device("cuda"):
+        query, rows = torch.randn(300, 64, 512).bfloat16(), torch.randn(900, 1, 512).bfloat16()
+        given = {"q": query, "kv": rows, "indices": torch.randint(-1, 950, (300, 1, 200)).int()}
+        given |= {"attn_sink": torch.randn(64), "topk_length": torch.arange(300).int()}
+    attend = partial(flash_mla.flash_mla_sparse_fwd, sm_scale=0.04)
+    actual = [x.cpu() for x in run_on("hopper", attend, given)]
+    expected = attend(**{name: x.cpu() for name, x in given.items()})
+    torch.testing.assert_close(actual, list(expected), rtol=1e-2, atol=2e-2)
 
 
 def test_unpaged_float16_rows_and_a_strided_query():

@@ -186,7 +186,12 @@ def test_pages_gigabytes_apart_are_read_and_written_in_place():
 @pytest.mark.parametrize("code", [None, torch.int8, FP8], ids=str)
 @pytest.mark.parametrize(
     ("queries", "heads", "dtype"),
-    [(2, 128, torch.bfloat16), (100, 72, torch.half), (70, 128, torch.bfloat16)],
+    [
+        (2, 128, torch.bfloat16),
+        (100, 72, torch.half),
+        (70, 128, torch.bfloat16),
+        (690, 64, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_mla_with_and_without_split_keys(code, queries, heads, dtype):

@@ -1,5 +1,6 @@
 """What the triton back end alone promises. With no GPU, it is interpreted and compiled."""
 
+import json
 import os
 import subprocess
 import sys
@@ -135,6 +136,9 @@ def test_the_kernels_compile_for_an_h100_and_new_lengths_reuse_them(backend):
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py")]
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    first, *later, with_long_rows = map(int, done.stdout.split())
-    assert with_long_rows > first >= 21
+    report = json.loads(done.stdout)
+    first, *later = report["counts"]
+    assert first >= 21
     assert later == [first] * 2
+    portable = [form for form, files in report["files"].items() if "hopper" not in str(files)]
+    assert portable == ["top-k of 256K", "MXFP4 in small pages", "V4, in float32"]

@@ -4,7 +4,7 @@ The attention kernel then has one load between it and a row, which Triton can pr
 programs do not each wait for lengths, indices and tables in turn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -109,7 +109,7 @@ def _selection(source: KeySource, steps: tuple[int, ...], keys: int) -> _Selecti
 def in_waves(
     out: Tensor,
     sources: list[KeySource],
-    steps: list[tuple[int, ...]],
+    steps: Sequence[tuple[int, ...]],
     keys: int,
     marks_gaps: bool = False,
 ) -> Iterator[tuple[Lists, range, list[int]]]:

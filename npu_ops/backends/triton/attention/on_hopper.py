@@ -52,7 +52,7 @@ def _steps(part: Tensor, unit: int = 16) -> tuple[int, ...]:
 def mla_cache(rows: StoredRows) -> Cache | None:
     """Its parts may each have their own stride, so a place is a row's number."""
     key, scales, rope = rows
-    if rope is None or (key.shape[2:], rope.shape[3]) != ((1, 512), 64):
+    if rope is None or (key.shape[3], rope.shape[3]) != (512, 64):
         return None
     if scales is not None and (scales.shape[3], scales.dtype) != (4, torch.float32):
         return None

@@ -1,4 +1,4 @@
-"""sparse_attention: chooses a kernel and its tiles, and splits a selection to fill the GPU."""
+"""sparse_attention: chooses a kernel and its tiles."""
 
 import torch
 import triton.language as tl
@@ -35,19 +35,14 @@ def run(call: SparseCall) -> None:
     lse, max_logits, sinks = (small_view(x) for x in (call.lse, call.max_logits, call.sinks))
     width = tl.constexpr(call.value.shape[3])
     results = flash.Results(bulk_view(call.out), lse, max_logits, sinks, width)
+    queries = [x for x in (call.query, call.query_rope) if x is not None]
     rows = StoredRows(call.key, call.key_scale, call.key_rope)
     if (
-        call.query_rope is not None
-        and call.value_is_key
+        call.value_is_key
+        and call.key.shape[2] == 1
         and _product_dtype(call) != torch.float32
-        and on_hopper.suits(
-            queries := [call.query, call.query_rope],
-            call.out,
-            call.lse,
-            call.max_logits,
-            call.sinks,
-        )
-        and (cache := on_hopper.mla_cache(rows))
+        and on_hopper.suits(queries, call.out, call.lse, call.max_logits, call.sinks)
+        and (cache := (on_hopper.v4_cache if rows.rope is None else on_hopper.mla_cache)(rows))
     ):
         source = KeySource(call.batch, rows, call.indices)
         on_hopper.attend(queries, [source], [cache], results, call.scale)

@@ -27,7 +27,7 @@ from npu_ops.ops.compression.calls import COMPRESS_OPTIONS, CompressCall
 _WIDEST, _PROGRAMS_A_MULTIPROCESSOR = 4096, 16
 # A thread has four items of a tile. With more, Triton would move floats and halves between threads.
 _WARPS, _TILE = 4, 512
-_MEMBERS_A_THREAD, _MOST_TOKENS_AT_ONCE = 4, 32
+_MOST_TOKENS_AT_ONCE = 32
 
 
 def _unsupported_reason(call: CompressCall) -> str | None:
@@ -41,10 +41,12 @@ def run(call: CompressCall) -> None:
     queries, width, device = call.batch.queries, call.cache.width, call.device
     stretches = queries.outer * ceil_div(queries.inner, call.ratio)
     stretches += call.batch.requests if queries.packed else 0
-    batch, tokens = batch_of(call.batch), _tokens(call)
+    multiprocessors = gpu_of(device).multiprocessors
+    # A thread that takes more members works longer, but shares less with the others.
+    batch, tokens = batch_of(call.batch), _tokens(call, 4 if stretches < multiprocessors else 8)
     pooled = bulk_view(scratch((stretches, 1, 1, width), torch.float32, device))
     # With few stretches, several programs share the channels of each, or its tokens.
-    parts = ceil_div(_PROGRAMS_A_MULTIPROCESSOR * gpu_of(device).multiprocessors, stretches)
+    parts = ceil_div(_PROGRAMS_A_MULTIPROCESSOR * multiprocessors, stretches)
     grid = stretches, min(parts, ceil_div(width, tokens.lanes.value))
     options = dependent_launch(device)
     launch(pool, grid, batch, tokens, pooled, num_warps=_WARPS, **options)
@@ -58,8 +60,8 @@ def run(call: CompressCall) -> None:
     launch(write, grid, *given, num_warps=max(1, lanes // 256), **options)
 
 
-def _tokens(call: CompressCall) -> Tokens:
-    depth = min(call.series * call.ratio, _MEMBERS_A_THREAD)
+def _tokens(call: CompressCall, members_a_thread: int) -> Tokens:
+    depth = min(call.series * call.ratio, members_a_thread)
     at_once = min(padded(ceil_div(call.series * call.ratio, depth)), _MOST_TOKENS_AT_ONCE)
     lanes = min(padded(call.cache.width), _TILE // at_once)
     sizes = call.ratio, call.series, call.cache.width, at_once, lanes, depth
