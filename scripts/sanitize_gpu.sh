@@ -9,5 +9,6 @@ sanitized() {
   compute-sanitizer --error-exitcode 1 --padding 65536 python3 "$@"
 }
 sanitized -m npu_ops check --backend triton
-sanitized -m pytest -q --full tests/backends/triton/test_{triton,selection,deepseek_v4}.py -k "not compile and not graph"
+sanitized -m pytest -q --full tests/backends/triton/test_{triton,selection,deepseek_v4,hopper_v4}.py \
+  -k "not compile and not graph and not gigabytes"
 sanitized -m pytest -q --full tests/backends/triton/test_on_a_gpu.py -k "split_keys or steadily or every_kind or waits or fast_rounding"

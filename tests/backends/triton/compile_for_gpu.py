@@ -27,6 +27,7 @@ from npu_ops.ops.kv_cache.write_packed import empty_packed_cache
 from support.inputs.attention import FP8, mla_request, packed, random_request, stored
 
 SHARED_BYTES = 227 << 10
+PRODUCT = r"tt\.dot .*? : tensor<\d+x(\d+)x\w+, #ttg\.dot_op<[^>]*kWidth = (\d+)"
 compiled = {}  # by the hash of each kernel's binary
 
 
@@ -34,6 +35,9 @@ def install(capability=90):
     def run(self, *arguments, grid, warmup, **options):
         kernel = real_run(self, *arguments, grid=grid, warmup=True, **options)
         assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
+        # Triton miscompiles a product that is shorter than what four lanes hold of it.
+        for length, a_lane in re.findall(PRODUCT, kernel.asm.get("ttgir", "")):
+            assert int(length) >= 4 * int(a_lane), (kernel.name, length, a_lane)
         compiled[kernel.hash] = kernel
 
     runtime.gpu_of = lambda device: runtime.Gpu(132, SHARED_BYTES, capability == 90)

@@ -7,6 +7,7 @@ import torch
 
 import npu_ops
 from npu_ops import PackedViews, dispatch, testing
+from npu_ops.backends.triton.runtime import Gpu
 from npu_ops.ops.kv_cache.write_packed import empty_packed_cache
 
 from support import triton_fixture
@@ -57,6 +58,25 @@ def assert_attends_as_reference(given):
 def test_attention_to_two_caches(format, heads, ratio, k, tokens):
     key_lens = size([8191, 0, 301], [301])
     assert_attends_as_reference(attention_inputs(format, key_lens, tokens, heads, ratio, k))
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("format", ["flashmla_v4", None])
+@pytest.mark.parametrize(
+    ("shared_kib", "heads", "dtype"),
+    [(227, 64, torch.bfloat16), (227, 16, torch.float32)]
+    + [(shared_kib, 24, torch.bfloat16) for shared_kib in (140, 99)],
+    ids=str,
+)
+def test_the_portable_attention_with_the_tiles_of_other_gpus(
+    monkeypatch, format, shared_kib, heads, dtype
+):
+    from npu_ops.backends.triton.attention import compressed, on_hopper
+
+    monkeypatch.setattr(on_hopper, "has_gluon", lambda gpu: False)
+    monkeypatch.setattr(compressed, "gpu_of", lambda device: Gpu(132, shared_kib << 10, False))
+    given = attention_inputs(format, [1000 + shared_kib, 45], 3, heads, 4, 100)
+    assert_attends_as_reference(given | {"query": given["query"].to(dtype)})
 
 
 def test_attention_in_waves_of_queries(monkeypatch):

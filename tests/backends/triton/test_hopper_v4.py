@@ -173,7 +173,7 @@ def test_mxfp4_scores(heads, tokens, page_size, kernel):
 def test_mxfp4_scores_with_fast_rounding(heads, tokens, spread):
     """A row's scales may lie further apart than fp8 reaches."""
     shape = {"heads": heads, "page_size": 64, "layout": "TND", "device": "cuda"}
-    given = testing.indexer_inputs([20001, 0, 300], tokens, dtype=torch.uint8, **shape)
+    given = testing.indexer_inputs([500 * spread + 1, 0, 300], tokens, dtype=torch.uint8, **shape)
     for name in ("query_scale", "key_scale"):
         scales = given[name].view(torch.uint8).random_(127 - spread, 128)
         scales[..., 2] = 125

@@ -132,7 +132,7 @@ def test_a_call_outside_the_limits_is_refused_with_the_reason(backend, monkeypat
 
 def test_the_kernels_compile_for_an_h100_and_new_lengths_reuse_them(backend):
     settings = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    settings["PYTHONPATH"] = str(Path(__file__).parents[2])
+    settings["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[n]) for n in (2, 3))
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py")]
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
