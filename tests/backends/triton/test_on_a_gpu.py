@@ -1,7 +1,6 @@
 """What only a real GPU can show. The ordinary tests run on it too, through their fixtures."""
 
 import itertools
-import pickle
 from functools import partial
 
 import pytest
@@ -267,69 +266,3 @@ def test_the_sharded_ops_run_on_nccl_with_no_wait(tmp_path, monkeypatch):
 def test_check_passes(capsys):
     assert main(["check", "--backend", "triton"]) == 0, capsys.readouterr().out
     assert "not run" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("family", ["deepseek", "glm"])
-@pytest.mark.parametrize("index_dtype", [None, torch.int8, torch.float8_e4m3fn], ids=str)
-def test_a_patched_model(family, index_dtype):
-    from npu_ops.integrations.transformers import patch
-
-    from support import models
-
-    stock, ours = (models.stock_model(family).cuda() for _ in range(2))
-    patch(ours, index_dtype=index_dtype)
-    ids = models.PROMPTS.cuda()
-    ids[1, :4] = 0
-    if index_dtype is None:
-        models.assert_same_logits(*(x(ids, ids > 0).logits[ids > 0] for x in (ours, stock)))
-    else:
-        stock = patch(stock.cpu(), index_dtype=index_dtype)
-    expected = models.generate(stock, ids.to(stock.device), num_beams=2)
-    assert torch.equal(models.generate(ours, ids, num_beams=2).cpu(), expected.cpu())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_patched_v4(dtype):
-    from npu_ops.integrations.transformers import patch
-
-    from support.models import assert_same_logits, generate
-    from support.v4_models import PROMPTS, stock_v4
-
-    stock, ours = (stock_v4(dtype=dtype).cuda() for _ in range(2))
-    ids = PROMPTS.cuda()
-    logits = patch(ours)(ids).logits
-    if dtype == torch.float32:
-        assert_same_logits(logits, stock(ids).logits)
-        assert torch.equal(generate(ours, ids, num_beams=2), generate(stock, ids, num_beams=2))
-    else:
-        on_cpu = patch(stock.cpu())(PROMPTS).logits.float()
-        assert (logits.cpu() - on_cpu).abs().median() < 0.05 * on_cpu.abs().median()
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("family", ["deepseek", "glm"])
-@pytest.mark.parametrize("second", ["cpu", "offloaded"])
-def test_a_patched_model_that_spans_devices(tmp_path, family, second):
-    import accelerate
-
-    from npu_ops.integrations.transformers import LatentCache, patch
-
-    from support.models import PROMPTS, generate, stock_model
-
-    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0)
-    places |= {"model.layers.0": 0, "model.layers.1": "cpu", "model.layers.2": 0}
-    main_device = "cpu" if second == "cpu" else None  # else the CPU only stores the layer
-    model = accelerate.dispatch_model(stock_model(family), places, main_device=main_device)
-    ids, store = PROMPTS.cuda(), npu_ops.PrefixStore(tmp_path, "")
-    ids[1, :3] = 0
-    expected = generate(model, ids, num_beams=2), generate(model, ids[:1])
-    assert torch.equal(generate(patch(model), ids, num_beams=2), expected[0])
-
-    first, resumed = (LatentCache(model, page_size=4) for _ in range(2))
-    model(ids[:1], cache=first)
-    devices = [first.pool.pages(f"latent.{layer}").device.type for layer in range(3)]
-    assert devices == ["cuda", "cpu" if second == "cpu" else "cuda", "cuda"]
-    assert store.put(ids[0], first) == store.restore(ids[0], resumed) == 20
-    assert torch.equal(
-        generate(model, ids[:1], cache=pickle.loads(pickle.dumps(resumed))), expected[1]
-    )

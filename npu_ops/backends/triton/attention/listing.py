@@ -87,7 +87,7 @@ def _list_source(selection: _Selection, lists: Lists, first_tile: Value) -> Valu
 def _list_rows(
     first: _Selection, second: _Selection, lists: Lists, SOURCES: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """A program takes one source of one query."""
+    """A program takes one source of one query. With one source, `second` is None."""
     wait_for_previous_kernel(PDL)
     used = lists.used + 2 * tl.program_id(0)
     if tl.program_id(1) == 0:
@@ -128,13 +128,11 @@ def in_waves(
     # Few queries need a short wait, and many need small programs, of which more fit on the GPU.
     a_warp = 64 if queries <= gpu_of(device).multiprocessors // 2 else 256
     warps = max(1, max(x.at_once.value for x in selections) // a_warp)
+    options = {**dependent_launch(device), "num_warps": warps}
     for start in range(0, queries, wave):
         own = range(start, min(start + wave, queries))
         sizes = unspecialised(start), unspecialised(sum(tiles)), unspecialised(tiles[0])
-        lists, grid = (
-            Lists(places, gaps, used, *sizes, tl.constexpr(keys)),
-            (len(own), len(sources)),
-        )
-        given = selections[0], selections[-1], lists, len(sources)
-        launch(_list_rows, grid, *given, num_warps=warps, **dependent_launch(device))
+        lists = Lists(places, gaps, used, *sizes, tl.constexpr(keys))
+        given = selections[0], selections[1] if len(sources) > 1 else None, lists, len(sources)
+        launch(_list_rows, (len(own), len(sources)), *given, **options)
         yield lists, own, tiles

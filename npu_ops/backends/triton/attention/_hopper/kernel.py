@@ -3,9 +3,11 @@
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from npu_ops.backends.triton.attention._hopper import loaders, pipeline, softmax, sums
+from npu_ops.backends.triton.attention._hopper import loaders, pipeline
 from npu_ops.backends.triton.attention._hopper.jobs import Jobs
 from npu_ops.backends.triton.attention._hopper.pipeline import HALF, ROPE, SHARED, TILE
+from npu_ops.backends.triton.attention._hopper.softmax import softmax
+from npu_ops.backends.triton.attention._hopper.sums import sum_values
 from npu_ops.backends.triton.views import Value
 
 
@@ -42,15 +44,13 @@ def attend(
     rows = (first_row,)
     if tokens is not None:
         rows += (tokens,)
+    # The last lists are the warps and the registers of the second role and the third.
     if quantised:
         staging = loaders.allocate_staging(len(query) == 1)
         gl.warp_specialize(
             [
-                (sums.sum_values, (shared, jobs, out, quantised)),
-                (
-                    softmax.softmax,
-                    (shared, resident, query, rows, jobs, results, scale, quantised),
-                ),
+                (sum_values, (shared, jobs, out, quantised)),
+                (softmax, (shared, resident, query, rows, jobs, results, scale, quantised)),
                 (loaders.load_quantised, (shared, staging, jobs, parts, STRIDES)),
             ],
             [4, 4],
@@ -59,11 +59,8 @@ def attend(
     else:
         gl.warp_specialize(
             [
-                (sums.sum_values, (shared, jobs, out, quantised)),
-                (
-                    softmax.softmax,
-                    (shared, resident, query, rows, jobs, results, scale, quantised),
-                ),
+                (sum_values, (shared, jobs, out, quantised)),
+                (softmax, (shared, resident, query, rows, jobs, results, scale, quantised)),
                 (loaders.load_floats, (shared, jobs, parts, STRIDES)),
             ],
             [4, 4],

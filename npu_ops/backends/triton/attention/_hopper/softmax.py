@@ -54,10 +54,8 @@ def _fetch_query(
     else:
         row, count = (tokens[0] + query).to(gl.uint32), afresh(tokens[1]).to(gl.uint32)
         base += (row // count).to(gl.int64) * strides[0] + (row % count).to(gl.int64) * strides[1]
-    rows, real = (
-        base + heads.to(gl.int64) * strides[2],
-        heads < gl.where(job < jobs.count, jobs.heads, 0),
-    )
+    rows = base + heads.to(gl.int64) * strides[2]
+    real = heads < gl.where(job < jobs.count, jobs.heads, 0)
     start_copy(target, rows + FIRST + channels(target.shape[1], FLOATS), real)
 
 
@@ -69,13 +67,11 @@ def _take_query(
     async_copy.commit_group()
     async_copy.wait_group(0)
     barrier()
-    groups = ()
+    half, groups = resident[0].index(0), ()
     for first in gl.static_range(0, HALF, GROUP):
-        groups += (
-            resident[0].index(0).slice(first, GROUP, 1).load(gl.DotOperandLayout(0, _LOGITS, 2)),
-        )
+        groups += (half.slice(first, GROUP, 1).load(gl.DotOperandLayout(0, _LOGITS, 2)),)
     barrier()
-    _fetch_query(resident[0].index(0), query[0], tokens, jobs, job, HALF)
+    _fetch_query(half, query[0], tokens, jobs, job, HALF)
     if len(query) > 1:
         _fetch_query(resident[1].index(0), query[1], tokens, jobs, job, 0)
     async_copy.mbarrier_arrive(shared.barriers.index(QUERY_LOADED), increment_count=False)
