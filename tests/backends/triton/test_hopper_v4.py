@@ -23,8 +23,10 @@ FORMATS = ["flashmla_v4", "ascend_v4", None]
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_tidy():
     torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()  # other test processes may share the GPU
 
 
 def run_on(kernel, op, given):
@@ -76,8 +78,8 @@ def test_a_program_takes_many_jobs_of_no_tile_and_of_several(format):
     given = attention_inputs(format, [700, 0, 64, 2000], 700, 128, 4, 150)
     given["indices"][:, ::3, :, 20:] = -1
     assert_attends_as_reference(given)
-    first, *later = (npu_ops.compressed_attention(**given)[0] for _ in range(20))
-    assert all(torch.equal(first, x) for x in later)
+    first = npu_ops.compressed_attention(**given)[0]
+    assert all(torch.equal(npu_ops.compressed_attention(**given)[0], first) for _ in range(20))
 
 
 def test_flashmlas_prefill_on_rows_with_no_rope_of_their_own():
