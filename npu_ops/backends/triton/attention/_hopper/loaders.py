@@ -187,7 +187,7 @@ def load_quantised(
             if group == 2:
                 _publish(shared, None if is_v4 else parts[1], following, turn + 1, STRIDES[1])
             _stage(staging, parts, following, group, STRIDES)
-            if group == 1:  # its places take hundreds of cycles to arrive
+            if group == (2 if is_v4 else 1):  # places are slow to come, but take registers
                 coming, cursor = _next_tile(jobs, cursor)
         turn, is_staged, following = turn + 1, following.exists, coming
     async_copy.wait_group(0)
