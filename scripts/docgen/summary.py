@@ -42,10 +42,15 @@ _HEADLINES = {
         (
             "The fp8 indexer with fast rounding: 32 or 64 heads, the top 2048 of 4K to 128K keys",
             "lightning_indexer",
-            r".*, fast",
+            r"(?!.*MXFP4).*, fast",
         ),
         ("The top 2048 of 4K to 128K scores, unsorted", "topk", r".*"),
         ("Sparse attention: 64 or 128 heads, 2048 rows", "sparse_attention", r".* rows"),
+        (
+            "DeepSeek-V4's attention: 64 or 128 heads, 640 or 1152 rows",
+            "compressed_attention",
+            r".* rows",
+        ),
         ("fp8 quantisation of 16384 x 7168 values", "per_token_quant", r".*"),
     ),
 }

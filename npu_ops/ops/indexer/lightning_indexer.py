@@ -120,8 +120,8 @@ def lightning_indexer(
         key_ranges: [B, S, 2] or [T, 2]: each query's [start, end), narrowing what it sees.
         sorted: By falling score, with ties by rising position and NaN last. If False, the same
             positions in rising order.
-        rounding: "fp32"; "fast", which lets a GPU multiply fp8 as it is, with sums of about 14
-            bits; or for int8 "ascend", which rounds to fp16 where A2 and A3 chips do.
+        rounding: "fp32"; "fast", which lets a GPU multiply fp8 or MXFP4 in 8 bits, with sums of
+            about 14 bits; or for int8 "ascend", which rounds to fp16 where A2 and A3 chips do.
         return_scores: Also return the fp32 score beside each position, and -inf beside -1.
         out: Receives the positions.
         backend: Forces a back end.
