@@ -1,1 +1,1 @@
-"""The compressor's kernels."""
+"""The compressor, which pools groups of tokens into the entries of a cache."""
