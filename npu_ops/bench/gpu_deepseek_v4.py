@@ -30,11 +30,13 @@ ATTENTIONS = (
 )
 # Requests, tokens, the context's tokens in units of 1024, and the rounding.
 INDEXERS = (
-    *(
-        (*x, "fast")
-        for x in ((1, 1, 1024), (16, 1, 128), (64, 1, 256), (64, 2, 256), (1, 2048, 128))
-    ),
-    *((*x, "fp32") for x in ((64, 1, 256), (1, 2048, 128))),
+    (1, 1, 1024, "fast"),
+    (16, 1, 128, "fast"),
+    (64, 1, 256, "fast"),
+    (64, 2, 256, "fast"),
+    (1, 2048, 128, "fast"),
+    (64, 1, 256, "fp32"),
+    (1, 2048, 128, "fp32"),
 )
 
 

@@ -44,11 +44,13 @@ def run(call: CompressedCall) -> None:
 def _portably(call: CompressedCall, results: Results, dtype: torch.dtype) -> None:
     (_, inner, heads, width), sources = call.query.shape, call.sources
     lanes, tiling = padded(width, 16), _tiling(call, dtype)
-    # One wide product needs the fewest waits, but in float32 it would not fit in registers.
-    query = rows_of(call.query) if dtype == torch.float32 else rows_of(call.query, None, lanes)
     if sources[0].rows.scales is not None and tiling.keys < 32:
         # Triton gets a product over so few keys wrong if its operand is joined from 8-bit chunks.
         query = rows_of(call.query, None, _PACKED_CHUNK)
+    elif dtype == torch.float32:
+        query = rows_of(call.query)
+    else:  # one wide product needs the fewest waits, but in float32 it would not fit in registers
+        query = rows_of(call.query, None, lanes)
     rows = query, *_caches(sources[0].rows, sources[-1].rows, query.chunk.value)
     blocks, steps = ceil_div(heads, tiling.heads), [_PAGE_AND_OFFSET] * len(sources)
     for lists, queries, tiles in listing.in_waves(call.out, sources, steps, tiling.keys, True):

@@ -39,6 +39,11 @@ def _in_whole_vectors(query: Tensor) -> bool:
     return last == 1 and all(x % 16 == 0 for x in (query.data_ptr(), *strides))
 
 
+def _evenly_spaced(x: Tensor) -> bool:
+    """Whether one stride steps through its first two axes."""
+    return len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1)
+
+
 def _steps(part: Tensor, unit: int = 16) -> tuple[int, ...]:
     """The strides of its pages and rows, in units of bytes. Empty if they are not whole units, or
     if a row's place could pass int32."""
@@ -57,16 +62,13 @@ def mla_cache(rows: StoredRows) -> Cache | None:
     if scales is not None and (scales.shape[3], scales.dtype) != (4, torch.float32):
         return None
 
-    def evenly_spaced(x: Tensor) -> bool:
-        one_stride = len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1)
-        return (
-            one_stride
-            and x.stride(3) == 1
-            and x.data_ptr() % 16 == x.stride(1) * x.itemsize % 16 == 0
-        )
+    def is_aligned(x: Tensor) -> bool:
+        return x.stride(3) == 1 and x.data_ptr() % 16 == x.stride(1) * x.itemsize % 16 == 0
 
     parts = key, rope, scales
-    if key.shape[:2].numel() >= 2**31 or not all(x is None or evenly_spaced(x) for x in parts):
+    if key.shape[:2].numel() >= 2**31:
+        return None
+    if not all(x is None or (_evenly_spaced(x) and is_aligned(x)) for x in parts):
         return None
     return Cache(parts, (key.shape[1], 1), tuple(0 if x is None else x.stride(1) for x in parts))
 
@@ -103,7 +105,7 @@ def attend(
     sinks = None if results.sinks is None else results.sinks.base
     if tokens == 1:
         queries = [x.transpose(0, 1) for x in queries]
-    is_even = all(len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in queries)
+    is_even = all(map(_evenly_spaced, queries))
     pairs = zip(caches[0].parts, caches[-1].parts, strict=True)
     parts = tuple(None if pair[0] is None else pair for pair in pairs)
     steps, most = [x.steps for x in caches], gpu_of(out.device).multiprocessors

@@ -11,17 +11,9 @@ from npu_ops.backends.triton.compression.writing import Norm, write
 from npu_ops.backends.triton.dependent_launch import dependent_launch
 from npu_ops.backends.triton.kv_cache.write_packed import packed_cache
 from npu_ops.backends.triton.launch_cache import launch, scratch
-from npu_ops.backends.triton.rows import (
-    batch_of,
-    side_of,
-)
+from npu_ops.backends.triton.rows import batch_of, side_of
 from npu_ops.backends.triton.runtime import gpu_of
-from npu_ops.backends.triton.views import (
-    bulk_view,
-    ceil_div,
-    padded,
-    small_view,
-)
+from npu_ops.backends.triton.views import bulk_view, ceil_div, padded, small_view
 from npu_ops.ops.compression.calls import COMPRESS_OPTIONS, CompressCall
 
 _WIDEST, _PROGRAMS_A_MULTIPROCESSOR = 4096, 16

@@ -11,15 +11,8 @@ from npu_ops.backends.triton.compression.tokens import (
     load_new,
 )
 from npu_ops.backends.triton.dependent_launch import wait_for_previous_kernel
-from npu_ops.backends.triton.rows import (
-    Batch,
-    length_of,
-)
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    at,
-)
+from npu_ops.backends.triton.rows import Batch, length_of
+from npu_ops.backends.triton.views import Value, View, at
 
 
 @triton.jit
@@ -36,7 +29,7 @@ def _load_members(
     outer, inner, request, position, _ = stretch
     positions, in_row = span[0] + members, channels < tokens.width
     real = members < tokens.series * tokens.ratio
-    is_new = real if ALL_NEW else real & (positions >= tl.maximum(span[1], 0))
+    is_new = real if ALL_NEW else real & (positions >= span[1])
     own = members // tokens.ratio.value * tokens.width + channels
     rows = inner + (span[0] - position).to(tl.int32) + members
     values, logits = load_new(tokens, outer, rows, members, own, is_new & in_row)
@@ -88,11 +81,11 @@ def pool(batch: Batch, tokens: Tokens, pooled: View, PDL: tl.constexpr) -> None:
     entry, finishes = find_entry(position, size, tokens.ratio)
     if finishes:
         first_new = length_of(batch.keys, request, True) - length_of(batch.queries, request, True)
-        span = (entry + 1 - tokens.series) * tokens.ratio, first_new
+        span = (entry + 1 - tokens.series) * tokens.ratio, tl.maximum(first_new, 0)
         step = tl.num_programs(1) * tokens.lanes
         for first in range(tl.program_id(1) * tokens.lanes, tokens.width, step):
             channels = first + tl.arange(0, tokens.lanes)[None, :]
-            if span[0] >= tl.maximum(first_new, 0):  # as in most of a prefill
+            if span[0] >= span[1]:  # as in most of a prefill
                 row = _pooled(tokens, stretch, span, channels, True)
             else:
                 row = _pooled(tokens, stretch, span, channels, False)

@@ -19,12 +19,7 @@ from npu_ops.backends.triton.rows import (
     first_query,
     length_of,
 )
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    at,
-    restored,
-)
+from npu_ops.backends.triton.views import Value, View, at, restored
 
 
 class Tokens(NamedTuple):

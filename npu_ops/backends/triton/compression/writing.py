@@ -15,17 +15,8 @@ from npu_ops.backends.triton.compression.tokens import (
 from npu_ops.backends.triton.dependent_launch import wait_for_previous_kernel
 from npu_ops.backends.triton.kv_cache.write_packed import PackedCache, write_row
 from npu_ops.backends.triton.numbers import divided, hadamard, load_float
-from npu_ops.backends.triton.rows import (
-    Batch,
-    Side,
-    find_keys,
-)
-from npu_ops.backends.triton.views import (
-    Value,
-    View,
-    at,
-    restored,
-)
+from npu_ops.backends.triton.rows import Batch, Side, find_keys
+from npu_ops.backends.triton.views import Value, View, at, restored
 
 
 class Norm(NamedTuple):

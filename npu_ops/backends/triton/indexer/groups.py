@@ -138,6 +138,16 @@ def bounds_of(bounds: Value, tokens: Value) -> Value:
 
 
 @triton.jit
+def _heads_in(form: Form, count: Value, columns: Value) -> Value:
+    """A product's columns are the heads of `count` tokens, side by side.
+
+    Return each one's token and head, and whether it is more than padding.
+    """
+    tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
+    return tokens, heads, (tokens < count) & (heads < form.heads)
+
+
+@triton.jit
 def load_queries(
     given: Operands,
     form: Form,
@@ -147,12 +157,8 @@ def load_queries(
     columns: Value,
     channels: Value,
 ) -> Value:
-    """A product's columns are the heads of `count` tokens, side by side.
-
-    For MXFP4, `channels` counts words, and the result is that of `load_mxfp4`.
-    """
-    tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
-    real = (tokens < count) & (heads < form.heads)
+    """For MXFP4, `channels` counts words, and the result is that of `load_mxfp4`."""
+    tokens, heads, real = _heads_in(form, count, columns)
     if form.is_mxfp4:
         row = outer, inner + tokens, heads, real
         queries = load_mxfp4(given.query, given.query_scale, *row, channels, form.width)
@@ -172,8 +178,7 @@ def load_factors(
     columns: Value,
     IS_FP8: tl.constexpr,
 ) -> Value:
-    tokens, heads = columns // form.padded_heads.value, columns % form.padded_heads.value
-    real = (tokens < count) & (heads < form.heads)
+    tokens, heads, real = _heads_in(form, count, columns)
     factors = load_float(at(given.weights, outer, inner + tokens, heads), real)
     if given.query_scale is not None and not form.is_mxfp4:
         factors *= load_float(at(given.query_scale, outer, inner + tokens, heads), real)
